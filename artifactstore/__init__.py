@@ -1,0 +1,1 @@
+"""Where things live and who may run them."""

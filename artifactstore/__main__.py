@@ -1,0 +1,5 @@
+"""`python -m artifactstore` is the `artstore` command."""
+
+from artifactstore.cli.main import main
+
+main()

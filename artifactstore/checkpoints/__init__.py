@@ -1,0 +1,1 @@
+"""Checkpoints and adapters as data: described, selected, converted and averaged."""

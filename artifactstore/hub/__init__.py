@@ -1,0 +1,1 @@
+"""The Hugging Face Hub, with every transfer verified."""

@@ -1,0 +1,148 @@
+"""What an evaluator is: a module with `Params`, `plan`, `compute` and `summarise`.
+
+It knows nothing of approvals, deadlines, retries or publishing. Importing it must not import torch, so it imports the
+engine inside the functions that need it. An `ArtstoreError` that it raises is taken to repeat and is not retried.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NewType, Protocol
+
+import msgspec
+import pyarrow as pa
+
+from artifactstore.slices.table import TokenRow, from_table
+from manifests.digest import Digest
+from manifests.result import AnyView, Comparison
+from manifests.rows import Row
+from manifests.spec import Cell, Spec, Tokens, Weights
+
+CHUNK_TOKENS = 32_768
+
+Column = NewType("Column", str)
+"""The type of a parameter that names a column of the slices, which is then kept in each row's `columns`."""
+
+
+class BaseParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The base of an evaluator's `Params`. Describe a field with `Annotated[…, msgspec.Meta(description=…)]`."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's stored files, as read-only folders that transformers and peft can load."""
+
+    name: str
+    weights: Weights
+    checkpoint: Path
+    adapter: Path | None = None
+
+
+class Encoder(Protocol):
+    """Turns rows into token rows."""
+
+    @property
+    def vocabulary(self) -> Digest:
+        """Equal for two encoders when equal ids mean the same."""
+
+    @property
+    def key(self) -> Digest:
+        """Equal for two encoders that treat every row alike, so that a fleet is tokenised once."""
+
+    def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterable[TokenRow | str]:
+        """Encode a batch of numbered rows, in order. For a row that is left out, give the reason."""
+
+
+class Inputs(Protocol):
+    """What `plan` may look at."""
+
+    @property
+    def models(self) -> Sequence[ModelFiles]:
+        """The baseline first."""
+
+    @property
+    def slices(self) -> Sequence[str]: ...
+
+    @property
+    def folder(self) -> Path:
+        """The recipe's folder, for a parameter that names a file. Put the file's content in `Plan.params`."""
+
+    def rows(self, slice_name: str) -> Iterator[Row]: ...
+
+    def tokenise(self, slice_name: str, encoder: Encoder, model: str | None = None) -> Tokens:
+        """Store the slice's token table. `model` picks that model's own rows of a slice of sampled answers."""
+
+    def table(self, tokens: Tokens) -> pa.Table: ...
+
+
+def cell(models: Sequence[str], slice_name: str, tokens: Tokens, tokens_per_row: float | None = None) -> Cell:
+    """A cell whose chunks each hold about `CHUNK_TOKENS` of work; by default a row costs its own length."""
+    cost = tokens_per_row or tokens.tokens / tokens.rows
+    return Cell(tuple(models), slice_name, tokens, chunk_rows=max(1, int(CHUNK_TOKENS / max(cost, 1))))
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: Sequence[Cell]
+    params: BaseParams  # with every default that depends on the inputs made explicit
+    gateable: Sequence[str] = ()  # the metrics that every comparison will have
+    notes: Sequence[str] = ()  # for the approver
+    output_bytes: int = 0
+    memory_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What `compute` is given."""
+
+    table: pa.Table
+    device: str  # "cpu", or "cuda" for all the GPUs that this process can see
+    advance: Callable[[int], None]  # report tokens done; an evaluator that is silent for `limits.stall` is ended
+    fetch_models: Callable[[], Sequence[ModelFiles]]
+
+    @cached_property
+    def rows(self) -> list[TokenRow]:
+        return from_table(self.table)
+
+    @cached_property
+    def models(self) -> Sequence[ModelFiles]:
+        """Waits until the files are hashed, so import what is slow first and the two overlap."""
+        return self.fetch_models()
+
+
+@dataclass(frozen=True)
+class FinishedCell:
+    cell: Cell
+    outputs: Callable[[], Iterator[pa.Table]]  # streams what `compute` returned, in the slice's order
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What `summarise` is given. A dropped cell, even the baseline's, is not among `cells`."""
+
+    spec: Spec
+    cells: Sequence[FinishedCell]
+    folder: Path  # files written here become part of the result: rows.parquet, and any arrays
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: Sequence[Mapping[str, Any]]  # for each of `Finished.cells`, in order
+    comparisons: Sequence[Comparison] = ()
+    views: Sequence[AnyView] = ()
+    notes: Sequence[str] = ()
+    contains_inputs: bool = False  # the files hold input text or token ids
+
+
+class Evaluator(Protocol):
+    Params: type[BaseParams]
+
+    def plan(self, inputs: Inputs, params: Any) -> Plan:
+        """At `prepare`: refuse whatever can be known to fail, and list the cells."""
+
+    def compute(self, chunk: Chunk, params: Any) -> pa.Table:
+        """Under the guardian: the work of one chunk, which must not depend on the models' names."""
+
+    def summarise(self, finished: Finished, params: Any) -> Summary:
+        """Under the guardian, once: stream the chunks into metrics, comparisons, files and views."""

@@ -1,0 +1,1 @@
+"""Users' files into rows, and rows into the token table."""

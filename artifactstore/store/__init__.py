@@ -1,0 +1,1 @@
+"""Blobs, manifests, names and lineage, kept in plain files."""

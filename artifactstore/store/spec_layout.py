@@ -1,0 +1,66 @@
+"""Where a spec's records and chunks lie, relative to the store's root."""
+
+from dataclasses import dataclass
+
+from manifests.digest import Digest, to_hex
+
+SPECS = "specs"
+CHUNKS = "chunks"
+
+
+@dataclass(frozen=True)
+class SpecPaths:
+    digest: Digest
+
+    @property
+    def folder(self) -> str:
+        return f"{SPECS}/{to_hex(self.digest)}"
+
+    @property
+    def spec(self) -> str:
+        """The spec's canonical bytes."""
+        return f"{self.folder}/spec.json"
+
+    @property
+    def prepared(self) -> str:
+        """A folder of `Prepared` records, one for each recipe that gave this spec."""
+        return f"{self.folder}/prepared"
+
+    @property
+    def grants(self) -> str:
+        """A folder of `Grant` records, numbered from 0."""
+        return f"{self.folder}/grants"
+
+    @property
+    def approvals(self) -> str:
+        """A folder of envelopes, live or not."""
+        return f"{self.folder}/approvals"
+
+    def approval(self, approval: Digest) -> str:
+        return f"{self.approvals}/{to_hex(approval)}.json"
+
+    @property
+    def runs(self) -> str:
+        """A folder for each approval, holding its tickets, claims, attempts, failures and draft."""
+        return f"{self.folder}/runs"
+
+    def run(self, approval: Digest) -> str:
+        return f"{self.runs}/{to_hex(approval)}"
+
+    def draft(self, approval: Digest) -> str:
+        return f"{self.run(approval)}/draft.json"
+
+    @property
+    def offers(self) -> str:
+        """A folder of pulled envelopes, over a result or over chunks, which count once their signer is trusted."""
+        return f"{self.folder}/offers"
+
+    @property
+    def seal(self) -> str:
+        """The provenance envelope whose subject is the spec's one result."""
+        return f"{self.folder}/provenance.json"
+
+
+def chunk_folder(cell_key: Digest, environment: Digest) -> str:
+    """A folder of `ChunkRecord`s, each named by its chunk's number."""
+    return f"{CHUNKS}/{to_hex(cell_key)}/{to_hex(environment)}"

@@ -1,0 +1,42 @@
+"""Values as people read and type them."""
+
+import re
+
+from manifests.errors import BadInputError
+
+_UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_DURATION = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
+# Control codes, direction overrides, line separators and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out whatever could steer a terminal or forge a line, apart from the characters in `keep`."""
+    return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(amount: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if amount < 1024:
+            return f"{amount:.{0 if unit == 'B' else 1}f} {unit}"
+        amount /= 1024
+    return f"{amount:,.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.3g} min" if seconds < 3_600 else f"{round(seconds / 3_600, 1):g} h"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in a duration such as `90s`, `10m`, `1h30m` or `7d`."""
+    written = text.strip().lower()
+    seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_DURATION, written))
+    if not re.fullmatch(f"(?:{_DURATION})+", written) or not 0 < seconds < 1e10:
+        raise BadInputError(f'"{text}" is not a duration', hint='Write it like "90s", "10m", "1h30m" or "7d".')
+    return seconds

@@ -1,0 +1,1 @@
+"""The mathematics: one small module for each evaluator, over a shared engine."""

@@ -1,0 +1,132 @@
+"""Signed statements: in-toto statements in DSSE envelopes, for approvals and for SLSA provenance."""
+
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+import msgspec
+
+from manifests.codec import Record, decode
+from manifests.digest import Digest, from_hex, to_hex
+from manifests.errors import IntegrityError
+from manifests.run import Environment
+
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+APPROVAL_TYPE = "urn:artstore:approval:v1"
+PROVENANCE_TYPE = "https://slsa.dev/provenance/v1"
+BUILD_TYPE = "urn:artstore:eval:v1"
+
+Predicate = TypeVar("Predicate")
+
+
+class Camel(msgspec.Struct, frozen=True, rename="camel"):
+    """A type whose JSON names are fixed by in-toto, DSSE or SLSA."""
+
+
+class DigestSet(Camel, frozen=True):
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
+
+
+class Resource(Camel, frozen=True):
+    name: str
+    digests: DigestSet = msgspec.field(name="digest")
+
+    @classmethod
+    def of(cls, name: str, digest: Digest) -> Self:
+        return cls(name, DigestSet(to_hex(digest)))
+
+    @property
+    def digest(self) -> Digest:
+        return from_hex(self.digests.sha256)
+
+
+class Statement(Camel, Generic[Predicate], frozen=True):
+    subject: Annotated[tuple[Resource, ...], msgspec.Meta(min_length=1)]
+    predicate_type: str
+    predicate: Predicate
+    type: Literal["https://in-toto.io/Statement/v1"] = msgspec.field(
+        name="_type", default="https://in-toto.io/Statement/v1"
+    )
+
+
+class Signature(Camel, frozen=True, forbid_unknown_fields=True):
+    keyid: str
+    sig: bytes
+
+
+class Envelope(Camel, frozen=True, forbid_unknown_fields=True):
+    payload_type: str
+    payload: bytes
+    signatures: tuple[Signature]
+
+    def statement(self, predicate_type: str, predicate: type[Predicate]) -> Statement[Predicate]:
+        """What the envelope says. This does not check who said it."""
+        found = self.untyped_statement().predicate_type
+        if self.payload_type != PAYLOAD_TYPE or found != predicate_type:
+            raise IntegrityError(f"Expected a statement of type {predicate_type}, and found {found}")
+        return decode(self.payload, Statement[predicate], "A signed statement")  # type: ignore[valid-type]
+
+    def untyped_statement(self) -> Statement[Any]:
+        return decode(self.payload, Statement[Any], "A signed statement")
+
+
+def signed_bytes(payload_type: str, payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding, which is what a signature covers."""
+    kind = payload_type.encode()
+    return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
+
+
+class Approval(Record, frozen=True):
+    """The predicate over a spec. Its budget belongs to the digest of the statement, however that is wrapped."""
+
+    approver: str  # an OpenSSH public key
+    approved: str
+    expires: str  # unless a run has started by then
+    again: bool  # meant to grant a further budget where one was granted before
+    nonce: str
+
+
+class AttemptSummary(Camel, frozen=True):
+    id: str
+    device: str
+    started: str
+    outcome: str
+    seconds: float | None
+
+
+class RunFacts(Camel, frozen=True):
+    runner: str  # an OpenSSH public key
+    environment: Environment
+    seconds_used: float
+    attempts: tuple[AttemptSummary, ...]
+
+
+class Request(Camel, frozen=True):
+    spec: Digest
+    approval: Digest
+
+
+class BuildDefinition(Camel, frozen=True):
+    build_type: str
+    external_parameters: Request
+    internal_parameters: RunFacts
+    resolved_dependencies: tuple[Resource, ...]
+
+
+class Builder(Camel, frozen=True):
+    id: str
+
+
+class RunMetadata(Camel, frozen=True):
+    started_on: str
+    finished_on: str
+
+
+class RunDetails(Camel, frozen=True):
+    builder: Builder
+    metadata: RunMetadata
+
+
+class Provenance(Camel, frozen=True):
+    """The predicate over a result."""
+
+    build_definition: BuildDefinition
+    run_details: RunDetails

@@ -1,0 +1,58 @@
+"""Every failure that a user should read rather than debug. Each gives a cause, a next step and an exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ArtstoreError(Exception):
+    """Something failed. The message and the hint are plain text, which the CLI styles."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class BadInputError(ArtstoreError):
+    """A file, recipe or argument cannot be used as it is."""
+
+    exit_code = 2
+
+
+class IntegrityError(ArtstoreError):
+    """Bytes or a signature do not match what was recorded."""
+
+    exit_code = 3
+
+
+class NotApprovedError(ArtstoreError):
+    """No live approval by a trusted key covers the work."""
+
+    exit_code = 4
+
+
+class GateError(ArtstoreError):
+    """The result is sealed, and it does not meet the spec's gate."""
+
+    exit_code = 5
+
+
+class DeadlineError(ArtstoreError):
+    """The approval's budget ran out."""
+
+    exit_code = 124
+
+
+class TerminatedError(ArtstoreError):
+    """The work was stopped from outside, by SIGTERM or by `cancel`."""
+
+    exit_code = 143
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A hint for a misspelt word: the nearest known one, or else all of them."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices) or '(none)'}."

@@ -1,0 +1,110 @@
+"""What `result.json` holds: metrics, comparisons, the gate's outcome, and views that a report can draw."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from manifests.codec import Record
+from manifests.digest import Digest
+from manifests.run import Environment
+
+RESULT_FILE = "result.json"
+
+Interval = tuple[float, float]
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """A metric with its 95% interval. Whatever is undefined is None."""
+
+    value: float | None
+    ci95: Interval | None = None
+    p_value: float | None = None
+    p_holm: float | None = None  # adjusted for the other candidates
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    baseline: str
+    candidate: str
+    slice: str
+    metric: str  # the headline among `estimates`
+    estimates: dict[str, Estimate]
+    verdict: str
+
+    @property
+    def headline(self) -> Estimate:
+        return self.estimates[self.metric]
+
+
+class CellResult(msgspec.Struct, frozen=True):
+    model: str | None
+    slice: str
+    status: Literal["complete", "dropped"]
+    metrics: dict[str, Any]
+    chunks: int
+    reused_chunks: int  # already finished when the attempt that made the summary began
+    reason: str | None = None  # why it was dropped
+
+
+class GateCheck(msgspec.Struct, frozen=True):
+    rule: str
+    limit: float
+    met: bool
+    reason: str
+
+
+class View(msgspec.Struct, frozen=True, tag_field="view", tag=str.lower):
+    """Data for one figure. Its size does not grow with the rows."""
+
+    title: str
+
+
+class Lines(View, frozen=True):
+    x_label: str
+    y_label: str
+    x: list[float]
+    series: dict[str, list[float | None]]
+
+
+class Histogram(View, frozen=True):
+    x_label: str
+    edges: list[float]
+    series: dict[str, list[int]]
+
+
+class HeatMap(View, frozen=True):
+    label: str
+    rows: list[str]
+    columns: list[str]
+    values: list[list[float | None]]
+
+
+class Examples(View, frozen=True):
+    """Rows worth reading, by their number in the slice. Their text stays in the slice."""
+
+    slice: str
+    label: str
+    rows: list[int]
+    values: list[float]
+
+
+AnyView = Lines | Histogram | HeatMap | Examples
+
+
+class Result(Record, frozen=True):
+    spec: Digest
+    evaluator: str
+    environment: Environment
+    cells: tuple[CellResult, ...]
+    comparisons: tuple[Comparison, ...]
+    gate: tuple[GateCheck, ...]
+    notes: tuple[str, ...]
+    views: tuple[AnyView, ...]
+    contains_inputs: bool  # its files hold input text or token ids
+
+    def to_json(self) -> dict[str, Any]:
+        """The published form, in which a comparison also gives its values and headline interval directly."""
+        document: dict[str, Any] = msgspec.to_builtins(self)
+        for flat, comparison in zip(document["comparisons"], self.comparisons, strict=True):
+            flat.update({name: estimate.value for name, estimate in comparison.estimates.items()})
+            flat.update(ci95=comparison.headline.ci95, p_value=comparison.headline.p_value)
+        return document

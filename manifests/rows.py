@@ -1,0 +1,22 @@
+"""A slice's rows, in the one form that every file format is read into."""
+
+from typing import Any
+
+import msgspec
+
+ROWS_FILE = "rows.jsonl"
+
+
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One line of a slice. It holds text, a prompt (with or without a completion), messages, token ids or moves."""
+
+    id: str
+    group: str | None = None
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    messages: tuple[dict[str, Any], ...] | None = None
+    tokens: tuple[int, ...] | None = None
+    answer_start: int | None = None  # with `tokens`: the first target, when the ids before it are a prompt
+    moves: tuple[str, ...] | None = None  # a chess game from the usual start, in UCI
+    columns: dict[str, Any] = {}  # other columns that the recipe or the evaluator asked to keep

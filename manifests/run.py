@@ -1,0 +1,67 @@
+"""The records that a run leaves behind. Each is written once and never changed."""
+
+from typing import Literal
+
+import msgspec
+
+from manifests.codec import Record
+from manifests.digest import Digest
+
+Outcome = Literal["done", "failed", "stalled", "deadline", "terminated", "cancelled", "revoked", "lost"]
+
+
+class Environment(msgspec.Struct, frozen=True):
+    """What can move the numbers besides the request. All cells of one result share one environment."""
+
+    device: str
+    libraries: dict[str, str]
+
+
+class Prepared(Record, frozen=True):
+    """This store made the spec itself. Pulling a spec never writes one."""
+
+    recipe: Digest  # of the recipe's path, to find that recipe's earlier specs
+    label: str
+
+
+class Grant(Record, frozen=True):
+    """An approval made live in this store. The one with the highest number is in force."""
+
+    approval: Digest
+
+
+class Attempt(Record, frozen=True):
+    """One start of an evaluator under a guardian."""
+
+    id: str
+    host: str
+    device: str
+    started: str
+    process: str  # lets a worker on the same machine see at once that this guardian has died
+
+
+class Ending(Record, frozen=True):
+    outcome: Outcome
+    seconds: float  # device time really used
+    detail: str = ""
+
+
+class ChunkRecord(Record, frozen=True):
+    """A finished chunk: an Arrow stream in a blob."""
+
+    blob: Digest
+    attempt: str
+
+
+class Failure(Record, frozen=True):
+    message: str
+    hint: str
+    exit_code: int
+    permanent: bool  # known to repeat, so not tried again
+    attempt: str
+
+
+class Draft(Record, frozen=True):
+    """The summary, made once under a guardian and waiting to be signed."""
+
+    result: Digest

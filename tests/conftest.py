@@ -1,0 +1,28 @@
+"""Every test gets a folder, a configuration and a key of its own, and never sees the user's."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+# Tests run side by side, where OpenMP's spinning threads would only slow each other down.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+    for name in ("ARTSTORE_DIR", "ARTSTORE_KEY", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def store(tmp_path):
+    """The store that the command line finds from the test's folder."""
+    from artifactstore import Store
+
+    return Store(tmp_path / ".artstore")
