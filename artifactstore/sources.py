@@ -1,0 +1,23 @@
+"""A source as a recipe names it: a path beside the recipe, `store:NAME`, `sha256:…` or `hf://…`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.core import ArtifactStore
+from manifests.digest import PREFIX
+
+Select = Callable[[Sequence[str]], Sequence[str]]
+
+
+def stored_ref(source: str) -> str | None:
+    """The ref in a source that names something already stored."""
+    return source.removeprefix("store:") if source.startswith(("store:", PREFIX)) else None
+
+
+def bind(store: ArtifactStore, source: str, folder: Path, select: Select | None = None) -> Artifact:
+    """Store a source, or only the files of it that `select` picks, so that a spec can name it by digest."""
+    if (ref := stored_ref(source)) is not None:
+        artifact = store.resolve(ref)
+        return store.subset(artifact, select) if select else artifact
+    return store.add(source if source.startswith("hf://") else folder / Path(source).expanduser(), select=select)

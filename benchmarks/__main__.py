@@ -1,0 +1,26 @@
+"""Run benchmarks and print one Markdown table: `python -m benchmarks [NAME]… [--scale 10]`."""
+
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+NAMES = ("store", "scoring", "published", "slices", "chess", "activations", "generate", "fleet", "hub", "commands")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--scale", default=1, show_default=True, help="How many times the usual size the inputs are.")
+def main(names: tuple[str, ...], scale: int) -> None:
+    """Time artstore beside its peers. Run it on an otherwise idle machine."""
+    print("| Work | artstore | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    for name in names or NAMES:
+        with tempfile.TemporaryDirectory(prefix="artstore-benchmark-") as work:
+            os.environ["ARTSTORE_KEY"] = str(Path(work, "throwaway-key"))
+            for line in importlib.import_module(f"benchmarks.{name}").run(Path(work), scale):
+                print(line, flush=True)
+
+
+main()

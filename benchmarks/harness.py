@@ -1,0 +1,76 @@
+"""What the benchmarks share: timing a whole command, the peers' own environments, and the lines of the table."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+REPOSITORY = Path(__file__).parents[1]
+ARTSTORE = Path(sys.executable).with_name("artstore")
+PEERS = {"models": ["lm-eval[hf]", "nnsight", "peft"], "dvc": ["dvc"]}
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    peak_bytes: int | None = None
+    stdout: str = ""
+
+
+@dataclass(frozen=True)
+class Line:
+    """One comparison. A benchmark gives one only after checking that both sides' results agree."""
+
+    work: str
+    ours: Timing
+    peer: str = ""
+    theirs: Timing | None = None
+    target: str = ""
+
+    def __str__(self) -> str:
+        ratio = f"{self.theirs.seconds / self.ours.seconds:.2f}x" if self.theirs else ""
+        return f"| {self.work} | {_cost(self.ours)} | {self.peer} {_cost(self.theirs)} | {ratio} | {self.target} |"
+
+
+def _cost(timing: Timing | None) -> str:
+    if timing is None:
+        return ""
+    return f"{timing.seconds:.2f} s" + (f", {timing.peak_bytes / 1e6:,.0f} MB" if timing.peak_bytes else "")
+
+
+def timed(*command: object, cwd: Path | None = None, env: dict[str, str] | None = None) -> Timing:
+    """Wall time of a command, and the peak resident memory of the largest process in its tree."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            [str(part) for part in command], cwd=cwd, env=os.environ | (env or {}), stdout=out, stderr=err
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        out.seek(0)
+        err.seek(0)
+        if status:
+            raise RuntimeError(f"{command} failed:\n{err.read()[-4000:]}")
+        return Timing(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), out.read())
+
+
+def peer_programs(name: str) -> Path:
+    """The `bin` folder of a peer's own virtual environment, which is made on first use."""
+    venv = REPOSITORY / f".venv-{name}"
+    if not (venv / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        install = ["install", "--quiet", "--constraint", REPOSITORY / "constraints.txt", *PEERS[name]]
+        subprocess.run([venv / "bin" / "pip", *install], check=True)
+        (venv / "installed").touch()
+    return venv / "bin"
+
+
+def data_file(name: str) -> Path:
+    file = Path(os.environ.get("ARTSTORE_TEST_DATA") or REPOSITORY.parent / "shared" / "data") / name
+    if not file.exists():
+        sys.exit(f"{name} is not under ARTSTORE_TEST_DATA; docs/benchmarks.md says where it comes from.")
+    return file
