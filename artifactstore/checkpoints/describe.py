@@ -1,0 +1,142 @@
+"""What kind of thing a set of files is, from names, configurations and headers. No weights are loaded.
+
+The facts depend on the bytes alone, and hold no path of the machine. Weights that are not whole are refused.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from artifactstore.checkpoints import layout
+from artifactstore.checkpoints.header import Tensor, read_header, require_not_pointer
+from manifests.artifact import Kind
+from manifests.errors import BadInputError
+
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_BUFFER = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask|running_(mean|var)|num_batches_tracked)$")
+_CAUSAL_MASK = re.compile(r"(^|\.)(attn|attention|crossattention)\.bias$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|head|output)\.weight$")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MODEL_SUFFIXES = (layout.SAFETENSORS, ".bin", ".json", *layout.TORCH_SUFFIXES)
+
+
+def describe(files: Mapping[str, Path]) -> tuple[Kind, dict[str, Any]]:
+    """The kind and facts of the files at the top. Models in folders below are only checked for being whole."""
+    folders: defaultdict[str, dict[str, Path]] = defaultdict(dict)
+    for path, file in files.items():
+        if path.endswith(_MODEL_SUFFIXES):
+            folder, _, name = path.rpartition("/")
+            folders[folder][name] = file
+    top = folders.pop("", {})
+    for folder, inner in folders.items():
+        try:
+            read_tensors(inner, _weights(inner))
+        except BadInputError as error:
+            raise BadInputError(f"In {folder}: {error.message}", hint=error.hint) from None
+
+    lone = len(files) == 1
+    weights = [name for name in top if _is_weights(name)] if lone else _weights(top)
+    tensors = read_tensors(top, weights, lone=lone)
+    if layout.adapter_weights(top):
+        return "adapter", _adapter_facts(layout.read_json(top, layout.ADAPTER_CONFIG)) | _weight_facts(tensors)
+    if not weights or (lone and layout.SHARD.fullmatch(weights[0])):
+        return "files", {}
+    config = layout.read_json(top, layout.CONFIG)
+    if not (lone or config or layout.checkpoint_weights(top)):
+        return "files", {}
+    return "checkpoint", _architecture(config) | _weight_facts(tensors, config.get("tie_word_embeddings") is not False)
+
+
+def read_tensors(files: Mapping[str, Path], weights: Sequence[str], *, lone: bool = False) -> dict[str, Tensor]:
+    """The tensors in the safetensors among `weights`, once every one of those files is known to be there and whole."""
+    if not lone:
+        _require_shards(files, weights)
+    tensors: dict[str, Tensor] = {}
+    for name in weights:
+        if name.endswith(layout.SAFETENSORS):
+            tensors |= read_header(files[name], name)
+        else:
+            require_not_pointer(files[name], name)
+    return tensors
+
+
+def is_buffer(name: str, shape: Sequence[int]) -> bool:
+    """Old checkpoints also hold constants, such as GPT-2's causal mask, which is called `attn.bias`."""
+    return bool(_BUFFER.search(name) or (_CAUSAL_MASK.search(name) and len(shape) > 1))
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((layout.SAFETENSORS, *layout.TORCH_SUFFIXES)) or name == "pytorch_model.bin"
+
+
+def _weights(files: Mapping[str, Path]) -> list[str]:
+    """A clone of a Hub repository may hold pointers for the formats that it does not use, so one format is judged."""
+    standard = layout.adapter_weights(files) + layout.checkpoint_weights(files)
+    return standard or [name for name in files if _is_weights(name)]
+
+
+def _require_shards(files: Mapping[str, Path], weights: Sequence[str]) -> None:
+    expected: set[str] = set()
+    for name in weights:
+        if name.endswith(layout.INDEX):
+            weight_map = layout.read_json(files, name).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
+                raise BadInputError(f"{name} lists no tensors under weight_map", hint="Save the model again.")
+            expected.update(map(str, weight_map.values()))
+    if not expected:
+        series = {shard.group("stem", "total", "suffix") for shard in map(layout.SHARD.fullmatch, weights) if shard}
+        for stem, total, suffix in series:
+            # Numbering starts at 0 in some repositories and at 1 in most, so neither end proves a gap alone.
+            first = 0 if f"{stem}-00000-of-{total}{suffix}" in files else 1
+            expected.update(f"{stem}-{number:05}-of-{total}{suffix}" for number in range(first, first + int(total)))
+    if missing := sorted(expected - files.keys()):
+        others = f", and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        raise BadInputError(
+            f"The checkpoint is missing the shard {missing[0]}{others}",
+            hint="Copy or download the whole folder again. If it is still being saved, wait for that to end.",
+        )
+
+
+def _architecture(config: Mapping[str, Any]) -> dict[str, Any]:
+    classes = config.get("architectures")
+    name = classes[0] if isinstance(classes, list) and classes else config.get("model_type")
+    return {"architecture": name} if isinstance(name, str) else {}
+
+
+def _weight_facts(tensors: Mapping[str, Tensor], may_be_tied: bool = False) -> dict[str, Any]:
+    parameters = {name: tensor for name, tensor in tensors.items() if not is_buffer(name, tensor.shape)}
+    by_dtype: Counter[str] = Counter()
+    for name, tensor in parameters.items():
+        if not (may_be_tied and _HEAD.search(name) and _is_copy_of_embedding(tensor, parameters)):
+            by_dtype[tensor.dtype] += tensor.elements
+    if not by_dtype:
+        return {}
+    dtype = max(sorted(by_dtype), key=by_dtype.__getitem__)
+    return {"parameters": by_dtype.total(), "dtype": _DTYPES.get(dtype, dtype.lower())}
+
+
+def _is_copy_of_embedding(head: Tensor, tensors: Mapping[str, Tensor]) -> bool:
+    embeddings = [
+        tensor
+        for name, tensor in tensors.items()
+        if tensor.shape == head.shape and re.search("emb|wte", name) and not _HEAD.search(name)
+    ]
+    return any(embedding.checksum() == head.checksum() for embedding in embeddings)
+
+
+def _adapter_facts(config: Mapping[str, Any]) -> dict[str, Any]:
+    facts: dict[str, Any] = {"method": str(config.get("peft_type", "")).lower()}
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if isinstance(rank, int) and rank > 0:
+        facts["rank"] = rank
+        if isinstance(alpha, int | float):
+            facts["scale"] = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if targets := config.get("target_modules"):
+        facts["target_modules"] = sorted(map(str, targets)) if isinstance(targets, list) else [str(targets)]
+    if isinstance(base := config.get("base_model_name_or_path"), str) and base:
+        # peft records whatever the base was loaded from. Of a path, only the last part says anything elsewhere.
+        facts["base"] = base if _HUB_ID.fullmatch(base) else re.split(r"[/\\]", base.rstrip("/\\"))[-1]
+    return facts

@@ -1,0 +1,66 @@
+"""Which files of a folder make up a model, judged by their names alone, so that no other is read or downloaded."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from manifests.errors import BadInputError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+SAFETENSORS = ".safetensors"
+INDEX = ".index.json"
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
+
+SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<total>\d{5})(?P<suffix>\.safetensors|\.bin)")
+
+# In the order in which transformers and peft look for them.
+_CHECKPOINT_FORMS = (("model", SAFETENSORS), ("pytorch_model", ".bin"))
+_ADAPTER_FORMS = (("adapter_model", SAFETENSORS), ("adapter_model", ".bin"))
+_TOKENIZER = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template|tekken)\.json"
+    r"|(merges|vocab)\.txt|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model"
+    r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+)
+
+
+def checkpoint_weights(names: Collection[str]) -> list[str]:
+    """The weight files that transformers would load, with their index if they are shards."""
+    return _first_form(names, _CHECKPOINT_FORMS)
+
+
+def adapter_weights(names: Collection[str]) -> list[str]:
+    return _first_form(names, _ADAPTER_FORMS) if ADAPTER_CONFIG in names else []
+
+
+def tokenizer_files(names: Collection[str]) -> list[str]:
+    return [name for name in names if _TOKENIZER.fullmatch(name)]
+
+
+def read_json(files: Mapping[str, Path], name: str) -> dict[str, Any]:
+    """A model's JSON file, or nothing if it has none of that name."""
+    if name not in files:
+        return {}
+    try:
+        return msgspec.json.decode(files[name].read_text(encoding="utf-8-sig"), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadInputError(f"{name} is not a JSON object: {error}", hint="Mend it, or save the model again.") from None
+
+
+def _first_form(names: Collection[str], forms: tuple[tuple[str, str], ...]) -> list[str]:
+    for stem, suffix in forms:
+        if stem + suffix in names:
+            return [stem + suffix]
+        # Shards are not always numbered alike: model-00001-of-00002, model-1-of-2, model.safetensors-00001-of-00002.
+        shard = re.compile(rf"{stem}[^/]*\d+-of-\d+{re.escape(suffix)}")
+        found = [name for name in names if name == stem + suffix + INDEX or shard.fullmatch(name)]
+        if found:
+            return sorted(found)
+    return []
