@@ -21,6 +21,7 @@ class Prepared(Record, frozen=True):
     """This store made the spec itself. Pulling a spec never writes one."""
 
     recipe: Digest  # of the recipe's path, to find that recipe's earlier specs
+    number: int  # counts the specs that the recipe has given
     label: str
 
 
@@ -38,6 +39,12 @@ class Attempt(Record, frozen=True):
     device: str
     started: str
     process: str  # lets a worker on the same machine see at once that this guardian has died
+
+
+class Ticket(Record, frozen=True):
+    """A stretch of the budget, paid for in advance."""
+
+    attempt: str
 
 
 class Ending(Record, frozen=True):
@@ -59,6 +66,13 @@ class Failure(Record, frozen=True):
     exit_code: int
     permanent: bool  # known to repeat, so not tried again
     attempt: str
+
+
+class Job(Record, frozen=True):
+    """A Slurm job array of workers."""
+
+    id: str
+    workers: int
 
 
 class Draft(Record, frozen=True):

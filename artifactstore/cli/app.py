@@ -32,10 +32,11 @@ class App:
     def store(self, *, create: bool = False) -> Store:
         return Store(self.store_path, create=create)
 
-    def key(self) -> "SigningKey":
+    def key(self, store: Store | None) -> "SigningKey":
         from artifactstore.approval.keys import SigningKey
 
-        return SigningKey.load(self.key_path, ask_passphrase=self._ask_passphrase if sys.stdin.isatty() else None)
+        ask_passphrase = self._ask_passphrase if sys.stdin.isatty() else None
+        return SigningKey.load(self.key_path, store.root if store else None, ask_passphrase)
 
     def report(self, data: Any, lines: Callable[[], Iterable[str]]) -> None:
         """Print a command's result: `data` under `--json`, else the lines."""

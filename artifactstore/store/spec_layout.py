@@ -23,7 +23,7 @@ class SpecPaths:
 
     @property
     def prepared(self) -> str:
-        """A folder of `Prepared` records, one for each recipe that gave this spec."""
+        """A folder of `Prepared` records, one for each time that a recipe came to give this spec."""
         return f"{self.folder}/prepared"
 
     @property
@@ -44,11 +44,11 @@ class SpecPaths:
         """A folder for each approval, holding its tickets, claims, attempts, failures and draft."""
         return f"{self.folder}/runs"
 
-    def run(self, approval: Digest) -> str:
-        return f"{self.runs}/{to_hex(approval)}"
+    def run(self, approval: Digest) -> "RunPaths":
+        return RunPaths(f"{self.runs}/{to_hex(approval)}")
 
     def draft(self, approval: Digest) -> str:
-        return f"{self.run(approval)}/draft.json"
+        return self.run(approval).draft
 
     @property
     def offers(self) -> str:
@@ -59,6 +59,21 @@ class SpecPaths:
     def seal(self) -> str:
         """The provenance envelope whose subject is the spec's one result."""
         return f"{self.folder}/provenance.json"
+
+
+class RunPaths:
+    """The records of the work done under one approval."""
+
+    def __init__(self, folder: str) -> None:
+        self.environment = f"{folder}/environment.json"  # written by the first attempt, so it also says "started"
+        self.revoked = f"{folder}/revoked"
+        self.draft = f"{folder}/draft.json"
+        self.cancels = f"{folder}/cancels"
+        self.tickets = f"{folder}/tickets"
+        self.claims = f"{folder}/claims"
+        self.failures = f"{folder}/failures"
+        self.attempts = f"{folder}/attempts"  # a folder each: `started.json`, `ended.json`, `log` and `beat`
+        self.jobs = f"{folder}/jobs"
 
 
 def chunk_folder(cell_key: Digest, environment: Digest) -> str:

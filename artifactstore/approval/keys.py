@@ -1,0 +1,130 @@
+"""Ed25519 keys in OpenSSH format. The private one is made on first use, and never lies inside a store."""
+
+import base64
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization as ssh
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from manifests.errors import BadInputError
+
+AskPassphrase = Callable[[], str]
+
+
+@dataclass(frozen=True)
+class PublicKey:
+    openssh: str  # "ssh-ed25519 AAAA…", without the comment, which often names a user and a machine
+
+    @classmethod
+    def of(cls, key: Ed25519PublicKey) -> Self:
+        return cls(key.public_bytes(ssh.Encoding.OpenSSH, ssh.PublicFormat.OpenSSH).decode())
+
+    @classmethod
+    def parse(cls, line: str, where: str = "This") -> Self:
+        with suppress(ValueError, UnsupportedAlgorithm):
+            if isinstance(key := ssh.load_ssh_public_key(line.strip().encode()), Ed25519PublicKey):
+                return cls.of(key)
+        raise BadInputError(
+            f"{where} is not an Ed25519 public key",
+            hint="Give a .pub file, or the line that starts with ssh-ed25519. Its owner gets it from `artstore keys`.",
+        )
+
+    @classmethod
+    def from_argument(cls, value: str) -> Self:
+        """A key as users give it: the line itself, or a file that holds it."""
+        if not os.path.isfile(value):
+            return cls.parse(value, where=f'"{value[:60]}", which is no file,')
+        return cls.parse(Path(value).read_text("utf-8-sig", errors="replace"), where=value)
+
+    @property
+    def fingerprint(self) -> str:
+        """As `ssh-keygen -l` prints it."""
+        digest = hashlib.sha256(base64.b64decode(self.openssh.split()[1])).digest()
+        return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
+
+    def has_signed(self, data: bytes, signature: bytes) -> bool:
+        # An OpenSSH Ed25519 key ends with its 32 raw bytes.
+        key = Ed25519PublicKey.from_public_bytes(base64.b64decode(self.openssh.split()[1])[-32:])
+        try:
+            key.verify(signature, data)
+        except InvalidSignature:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class SigningKey:
+    file: Path
+    private: Ed25519PrivateKey
+
+    @classmethod
+    def load(cls, file: Path | str | None, store: Path | None, ask_passphrase: AskPassphrase | None = None) -> Self:
+        """The key at `file`, else at ARTSTORE_KEY, else the user's own. `store` is the root of the store in use."""
+        file = Path(file or os.environ.get("ARTSTORE_KEY") or _default_file()).expanduser().resolve()
+        if any(folder.name == ".artstore" or (store and folder == store.resolve()) for folder in file.parents):
+            raise BadInputError(
+                f"The signing key {file} would lie inside a store, which others may read or copy",
+                hint="Keep it elsewhere, and name it with --key or ARTSTORE_KEY.",
+            )
+        if not file.exists():
+            _generate(file)
+        return cls(file, _read(file, ask_passphrase))
+
+    @property
+    def public(self) -> PublicKey:
+        return PublicKey.of(self.private.public_key())
+
+
+def _default_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "artstore" / "key"
+
+
+def _generate(file: Path) -> None:
+    key = Ed25519PrivateKey.generate()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=file.parent) as private, suppress(FileExistsError):
+        private.write(key.private_bytes(ssh.Encoding.PEM, ssh.PrivateFormat.OpenSSH, ssh.NoEncryption()))
+        private.flush()
+        os.fsync(private.fileno())
+        os.link(private.name, file)  # of several first commands one wins, and the rest use its key
+        Path(f"{file}.pub").write_text(PublicKey.of(key.public_key()).openssh + "\n")
+
+
+def _read(file: Path, ask_passphrase: AskPassphrase | None) -> Ed25519PrivateKey:
+    data = file.read_bytes()
+    try:
+        key = ssh.load_ssh_private_key(data, None)
+    except TypeError:  # how cryptography says that the key is encrypted
+        return _unlock(file, data, ask_passphrase)
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    return _require_ed25519(file, key)
+
+
+def _unlock(file: Path, data: bytes, ask_passphrase: AskPassphrase | None) -> Ed25519PrivateKey:
+    if ask_passphrase is None:
+        raise BadInputError(
+            f"{file} has a passphrase, and there is no terminal to ask for it",
+            hint="Unattended work needs a key without one: name it with --key.",
+        )
+    try:
+        return _require_ed25519(file, ssh.load_ssh_private_key(data, ask_passphrase().encode()))
+    except (ValueError, TypeError):
+        raise BadInputError(f"That is not the passphrase of {file}", hint="Try again.") from None
+
+
+def _require_ed25519(file: Path, key: object) -> Ed25519PrivateKey:
+    if not isinstance(key, Ed25519PrivateKey):
+        raise BadInputError(
+            f"{file} is not a private Ed25519 key in OpenSSH format",
+            hint="Make one with `ssh-keygen -t ed25519`, or name a new file and artstore makes it.",
+        )
+    return key

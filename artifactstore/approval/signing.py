@@ -1,0 +1,93 @@
+"""Signing statements, and reading them back only once their signature has been checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+from artifactstore.approval.keys import PublicKey, SigningKey
+from manifests.attestation import (
+    APPROVAL_TYPE,
+    PAYLOAD_TYPE,
+    PROVENANCE_TYPE,
+    Approval,
+    Envelope,
+    Provenance,
+    Resource,
+    Signature,
+    Statement,
+    signed_bytes,
+)
+from manifests.codec import encode
+from manifests.digest import Digest, digest_of
+from manifests.errors import BadInputError, IntegrityError
+
+
+def timestamp(seconds_ahead: float = 0) -> str:
+    """RFC 3339 in UTC, in a form that sorts as text."""
+    return (datetime.now(UTC) + timedelta(seconds=seconds_ahead)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def sign(key: SigningKey, predicate_type: str, subjects: Sequence[Resource], predicate: Any) -> Envelope:
+    payload = encode(Statement(tuple(subjects), predicate_type, predicate))
+    signature = Signature(key.public.fingerprint, key.private.sign(signed_bytes(PAYLOAD_TYPE, payload)))
+    return Envelope(PAYLOAD_TYPE, payload, (signature,))
+
+
+def require_signed_by(envelope: Envelope, claimed_key: str, what: str) -> PublicKey:
+    """Check the signature against the key that the statement itself names. Whether to trust it is another matter."""
+    mismatch = IntegrityError(f"The signature on {what} does not match", hint="It was changed after it was signed.")
+    try:
+        key = PublicKey.parse(claimed_key)
+    except BadInputError:
+        raise mismatch from None
+    (signature,) = envelope.signatures
+    data = signed_bytes(envelope.payload_type, envelope.payload)
+    if signature.keyid != key.fingerprint or not key.has_signed(data, signature.sig):
+        raise mismatch
+    return key
+
+
+@dataclass(frozen=True)
+class SignedApproval:
+    """An approval whose signature is sound."""
+
+    envelope: Envelope
+    spec: Digest
+    approver: PublicKey
+    terms: Approval
+
+    @classmethod
+    def verify(cls, envelope: Envelope) -> Self:
+        statement = envelope.statement(APPROVAL_TYPE, Approval)
+        approver = require_signed_by(envelope, statement.predicate.approver, "the approval")
+        return cls(envelope, statement.subject[0].digest, approver, statement.predicate)
+
+    @property
+    def digest(self) -> Digest:
+        return digest_of(self.envelope.payload)
+
+
+@dataclass(frozen=True)
+class SignedProvenance:
+    """A result's provenance whose signature is sound."""
+
+    envelope: Envelope
+    result: Digest
+    runner: PublicKey
+    provenance: Provenance
+
+    @classmethod
+    def verify(cls, envelope: Envelope) -> Self:
+        statement = envelope.statement(PROVENANCE_TYPE, Provenance)
+        claimed = statement.predicate.build_definition.internal_parameters.runner
+        runner = require_signed_by(envelope, claimed, "the result's provenance")
+        return cls(envelope, statement.subject[0].digest, runner, statement.predicate)
+
+    @property
+    def spec(self) -> Digest:
+        return self.provenance.build_definition.external_parameters.spec
+
+    @property
+    def approval(self) -> Digest:
+        return self.provenance.build_definition.external_parameters.approval

@@ -1,0 +1,47 @@
+"""Small typed records at fixed paths of a store, alone or as a numbered log. Each is written once."""
+
+import os
+from typing import Any, TypeVar
+
+from artifactstore.store.core import ArtifactStore
+from manifests.codec import decode, encode
+
+T = TypeVar("T")
+
+
+def create(store: ArtifactStore, path: str, record: Any, *, flush: bool = True) -> bool:
+    """Write a record unless its path is taken. Of any number of writers, exactly one gets True."""
+    return path in store.publish({path: encode(record)}, flush=flush)
+
+
+def read(store: ArtifactStore, path: str, kind: type[T]) -> T | None:
+    file = store.root / path
+    try:
+        return decode(file.read_bytes(), kind, file)
+    except FileNotFoundError:
+        return None
+
+
+def exists(store: ArtifactStore, path: str) -> bool:
+    return os.path.exists(f"{store.root}/{path}")
+
+
+def names(store: ArtifactStore, folder: str) -> list[str]:
+    """What a folder holds, without the hidden files that file managers and NFS leave about."""
+    try:
+        return [name for name in os.listdir(f"{store.root}/{folder}") if not name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+def read_log(store: ArtifactStore, folder: str, kind: type[T]) -> list[T]:
+    log: list[T] = []
+    while (record := read(store, f"{folder}/{len(log)}", kind)) is not None:
+        log.append(record)
+    return log
+
+
+def append(store: ArtifactStore, folder: str, record: Any) -> None:
+    number = len(names(store, folder))
+    while not create(store, f"{folder}/{number}", record):
+        number += 1
