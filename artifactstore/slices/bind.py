@@ -1,0 +1,90 @@
+"""Store the rows that a recipe describes. A slice is stored only once every check on it has passed."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from artifactstore.slices.cross import cross
+from artifactstore.slices.files import Finder, finding
+from artifactstore.slices.held_out import audit_rows
+from artifactstore.slices.recipe import RowsRecipe, SliceRecipe
+from artifactstore.slices.selection import reasons, select
+from artifactstore.slices.source_rows import source_rows
+from artifactstore.slices.stored import write_rows
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.core import ArtifactStore
+from manifests.digest import Digest, from_hex
+from manifests.errors import BadInputError
+from manifests.rows import ROWS_FILE, Row
+from manifests.spec import Cell, Slice
+
+
+def bind_slice(
+    store: ArtifactStore,
+    name: str,
+    recipe: SliceRecipe,
+    folder: Path,
+    *,
+    keep: Sequence[str] = (),
+    training: Sequence[Digest] = (),
+    store_as: str | None = None,
+    parents: Sequence[str | Artifact] = (),
+) -> Slice:
+    """Store a slice, checked against the `training` slices. `keep` adds the columns that the evaluator reads."""
+    left_out: Counter[str] = Counter()
+    with store.writing(), store.scratch() as work:
+        file = work / ROWS_FILE
+        with finding(store, folder) as finder:
+            rows = write_rows(file, _rows(finder, recipe, keep, left_out, work))
+        held_out = audit_rows(store, name, file, training, recipe.overlap) if training else None
+        if held_out and held_out.action == "drop" and held_out.equal_rows:
+            left_out["also in the training data"] = held_out.equal_rows
+            rows -= held_out.equal_rows
+        _require_count(f"Slice {name}", "rows", rows, recipe.expect.rows, reasons(left_out))
+
+        role = recipe.role or next((used.facts["role"] for used in finder.used if "role" in used.facts), None)
+        facts = {"rows": rows} | ({"role": role} if role and store_as else {})
+        origins = [*parents, *_other_than(file, finder.used)]
+        artifact = store.add(file, name=store_as, parents=origins, kind="slice", facts=facts)
+    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out)
+
+
+def require_expected_targets(name: str, recipe: SliceRecipe, cells: Iterable[Cell]) -> None:
+    """Check `expect.targets`, which is known only once the evaluator has planned."""
+    for cell in cells:
+        if cell.slice == name:
+            _require_count(cell.label, "targets", cell.tokens.targets, recipe.expect.targets)
+
+
+def _rows(
+    finder: Finder, recipe: SliceRecipe, keep: Sequence[str], left_out: Counter[str], work: Path
+) -> Iterator[Row]:
+    def rows_of(part: RowsRecipe, kept: Sequence[str], counts: Counter[str]) -> Iterator[Row]:
+        part = msgspec.structs.replace(part, keep=(*part.keep, *kept))
+        return select(source_rows(finder, part, counts), part, counts, work)
+
+    if recipe.cross is None:
+        return rows_of(recipe, keep, left_out)
+    probes = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross
+    from_probes = [column for column in keep if column not in recipe.keep]
+    return cross(rows_of(recipe, (), left_out), rows_of(probes, from_probes, Counter()), work)
+
+
+def _other_than(file: Path, sources: Sequence[Artifact]) -> list[Artifact]:
+    """A stored slice that is taken whole is the same artifact, and so not its own parent."""
+    if not sources:
+        return []
+    with file.open("rb") as rows:
+        itself = [(ROWS_FILE, from_hex(hashlib.file_digest(rows, "sha256").hexdigest()))]
+    return [used for used in sources if [(entry.path, entry.digest) for entry in used.manifest.files] != itself]
+
+
+def _require_count(what: str, noun: str, found: int, expected: int | None, detail: str = "") -> None:
+    if expected is not None and found != expected:
+        raise BadInputError(
+            f"{what} has {found:,} {noun}{detail}, and `expect` says {expected:,}",
+            hint="Check the source and the filters. If the change is meant, update `expect`.",
+        )

@@ -1,0 +1,137 @@
+"""Chat rows as text, with the characters of each assistant turn: from after its header through its end-of-turn token.
+
+Turns are found by rendering successive prefixes, since the library's assistant mask is empty for many templates.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from artifactstore.plugin import ModelFiles
+from artifactstore.slices.tokenizer import Tokenizer, read_json
+from manifests.errors import BadInputError
+
+Messages = Sequence[dict[str, Any]]
+
+_PLACEHOLDER = "\ue000answer\ue000"
+# Some templates write today's date, which would give another spec every day.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2024') | replace('%m', '07') | replace('%d', '26')"
+    " | replace('%B', 'July') | replace('%b', 'Jul') }}{% endmacro %}"
+)
+
+
+class Passage(NamedTuple):
+    """Text to be encoded in one piece."""
+
+    text: str
+    spans: list[tuple[int, int]]  # the characters to score
+    bytes: int | None  # of the source text behind them
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self._source = _FIXED_DATE + source if "strftime_now" in source else source
+        self._library = tokenizer.library
+        longest_first = sorted(tokenizer.special_tokens, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def prompt(self, messages: Messages) -> list[Passage]:
+        """The conversation without its final answer, ready for the model to give one."""
+        history = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+        return [Passage(self._render(history, ready=True), [], None)] if history else []
+
+    def answers(self, messages: Messages, *, last_only: bool) -> list[Passage]:
+        """One passage for the whole conversation, or one for each turn if the template rewrites earlier turns."""
+        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        wanted = [number for number in numbers[-1 if last_only else 0 :] if _says_something(messages[number])]
+        turns = [self._turn(messages[:number], messages[number]) for number in wanted]
+        if not turns:
+            return []
+        whole = turns[-1].text if wanted[-1] == len(messages) - 1 else self._render(messages)
+        if all(whole.startswith(turn.text[: turn.spans[0][1]]) for turn in turns):
+            return [Passage(whole, [turn.spans[0] for turn in turns], sum(turn.bytes or 0 for turn in turns))]
+        return turns
+
+    def _turn(self, history: Messages, answer: dict[str, Any]) -> Passage:
+        content = answer["content"]
+        text = self._render([*history, answer])
+        before = self._render(history, ready=True) if history else self._around(history, answer)[0]
+        if not text.startswith(before):
+            # The template rewrites the history once it is answered. The model is shown what it would have seen.
+            text = before + content + self._around(history, answer)[1]
+        return Passage(text, [(len(before), self._end_of_turn(text, len(before), answer))], len(content.encode()))
+
+    def _around(self, history: Messages, answer: dict[str, Any]) -> tuple[str, str]:
+        before, found, after = self._render([*history, answer | {"content": _PLACEHOLDER}]).partition(_PLACEHOLDER)
+        if not found:
+            raise BadInputError("the chat template leaves out the assistant's words", "Set another `chat_template`.")
+        return before, after
+
+    def _end_of_turn(self, text: str, start: int, answer: dict[str, Any]) -> int:
+        """Just after the token that closes the turn. Whatever follows that is not the model's to say."""
+        words = answer["content"].strip()
+        found = text.find(words, start)
+        after_words = found + len(words) if found >= 0 else start
+        ends = [match.end() for match in self._special.finditer(text, after_words)]
+        if ends:
+            return ends[0] if found >= 0 and "tool_calls" not in answer else ends[-1]
+        return len(text.rstrip()) if text[after_words:].strip() else len(text)
+
+    def _render(self, messages: Messages, *, ready: bool = False) -> str:
+        try:
+            text: str = self._library.apply_chat_template(
+                list(messages), chat_template=self._source, add_generation_prompt=ready, tokenize=False
+            )
+        except Exception as error:  # a template can raise anything
+            raise BadInputError(
+                f"the chat template fails: {error!s:.300}", hint="Correct the row, or set another `chat_template`."
+            ) from None
+        return text
+
+
+def choose_template(models: Sequence[ModelFiles], setting: str | None, folder: Path) -> tuple[str, str]:
+    """The one template that all models use, and a sentence that names it to the approver."""
+    own = {model.name: source for model in models if model.adapter and (source := template_in(model.adapter))}
+    known = own | {
+        model.name: source for model in models if model.name not in own and (source := template_in(model.checkpoint))
+    }
+    if setting is None and not known:
+        raise BadInputError(
+            "There are chat rows, and no model has a chat template",
+            hint="Set `chat_template` under [params] to a Jinja file.",
+        )
+    choice = next(iter(known)) if setting is None else setting
+    if choice in known:
+        source, origin = known[choice], f"the chat template of {choice}"
+    elif "{{" in choice or "{%" in choice:
+        source, origin = choice, "the chat template written in the recipe"
+    else:
+        source, origin = _read_template(folder / choice), f"the chat template in {Path(choice).name}"
+    others = [name for name in known if known[name] != source]
+    differing = f" It differs from that of {', '.join(others[:5])}{', …' * (len(others) > 5)}." if others else ""
+    return source, f"Every model reads chat rows through {origin}.{differing}"
+
+
+def template_in(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return _read_template(folder / "chat_template.jinja")
+    saved = read_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(saved, list):
+        saved = next((entry["template"] for entry in saved if entry["name"] == "default"), None)
+    return saved or read_json(folder / "chat_template.json").get("chat_template")
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise BadInputError(
+            f"The chat template {file.name} cannot be read: {getattr(error, 'strerror', error)}",
+            hint="`chat_template` is a UTF-8 Jinja file, a model that has a template, or the template itself.",
+        ) from None
+
+
+def _says_something(message: dict[str, Any]) -> bool:
+    return bool(message["content"] or message.get("tool_calls"))

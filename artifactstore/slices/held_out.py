@@ -1,0 +1,131 @@
+"""The held-out audit: what an evaluation slice shares with the training slices.
+
+Memory follows the evaluation slice. The training slices are only streamed, so they may be of any size.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from artifactstore.plugin import Encoder
+from artifactstore.progress import track
+from artifactstore.slices.stored import Batch, content_key, read_batches, rows_in, write_rows
+from artifactstore.slices.table import TokenRow, from_table
+from artifactstore.store.core import ArtifactStore
+from artifactstore.text import count
+from manifests.digest import Digest, short
+from manifests.errors import BadInputError
+from manifests.spec import HeldOut
+
+RUN_LENGTH = 50  # tokens
+
+Hashes = npt.NDArray[np.uint64]
+
+_BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2^64
+_RUNS_AT_ONCE = 2**24  # about 400 MB at the peak; a larger slice takes several passes over the training data
+
+
+def audit_rows(
+    store: ArtifactStore, name: str, file: Path, training: Sequence[Digest], action: Literal["refuse", "drop", "allow"]
+) -> HeldOut:
+    """Find the rows of `file` that are also training rows, and refuse them, drop them from the file or allow them."""
+    training = tuple(sorted(set(training)))
+    keys = Counter(key for row in rows_in(file) if (key := content_key(row)))
+    seen: dict[bytes, tuple[Digest, str]] = {}
+    for digest, batch in _training_batches(store, training):
+        for _, row in batch:
+            if (key := content_key(row)) in keys:
+                seen.setdefault(key, (digest, row.id))
+    equal = sum(keys[key] for key in seen)
+    if equal and action == "refuse":
+        row = next(row for row in rows_in(file) if content_key(row) in seen)
+        digest, twin = seen[content_key(row)]
+        raise BadInputError(
+            f"Slice {name} is not held out: it shares {count(equal, 'row')} with the training data. "
+            f"The first has the id {row.id}, and is row {twin} of the training slice {short(digest)}",
+            hint='Take them out, or set `overlap = "drop"` or `overlap = "allow"` on the slice.',
+        )
+    if equal and action == "drop":
+        rest = file.with_suffix(".rest")
+        if not write_rows(rest, (row for row in rows_in(file) if content_key(row) not in seen)):
+            raise BadInputError(f"Every row of slice {name} is in the training data", hint="Evaluate on other rows.")
+        rest.replace(file)
+    return HeldOut(training, equal, action, rows_with_shared_runs=0, run_length=RUN_LENGTH)
+
+
+def rows_with_shared_runs(
+    store: ArtifactStore, table: pa.Table, encoder: Encoder, training: Sequence[Digest]
+) -> set[int]:
+    """The rows in which `RUN_LENGTH` targets in a row also stand, anywhere, in a training row."""
+    shared: set[int] = set()
+    for runs, owners in _scored_runs(table):
+        distinct = np.unique(runs)
+        found = np.zeros(len(distinct), bool)
+        for digest, batch in _training_batches(store, training):
+            rows = _encoded(encoder, digest, batch)
+            theirs = np.sort(_run_hashes([row.tokens for row in rows])[0])  # sorted, a search stays in the cache
+            places = np.searchsorted(distinct, theirs).clip(max=len(distinct) - 1)
+            found[places[distinct[places] == theirs]] = True
+        shared.update(np.unique(owners[np.isin(runs, distinct[found])]).tolist())
+    return shared
+
+
+def _training_batches(store: ArtifactStore, training: Sequence[Digest]) -> Iterator[tuple[Digest, Batch]]:
+    for digest in training:
+        artifact = store.resolve(digest)
+        if artifact.kind != "slice":
+            raise BadInputError(
+                f"The training data {short(digest)} is stored as {artifact.kind}, so its rows are not known",
+                hint=f"Run `artstore slice {digest} --name train`, and name that slice in `trained_on`.",
+            )
+        with track(f"Comparing with training slice {short(digest)}", artifact.facts.get("rows"), "rows") as advance:
+            for batch in read_batches(artifact):
+                yield digest, batch
+                advance(len(batch))
+
+
+def _encoded(encoder: Encoder, digest: Digest, batch: Batch) -> list[TokenRow]:
+    try:
+        return [row for row in encoder.encode(batch) if isinstance(row, TokenRow)]
+    except BadInputError as error:
+        raise BadInputError(f"Training slice {short(digest)}: {error.message}", error.hint) from None
+
+
+def _scored_runs(table: pa.Table) -> Iterator[tuple[Hashes, npt.NDArray[np.int64]]]:
+    """The hashes of the runs that lie within one span, and the row of each, a bounded number at a time."""
+    runs: list[Hashes] = []
+    owners: list[npt.NDArray[np.int64]] = []
+    batches = table.to_batches()
+    for batch in batches:
+        spans = [(row, span) for row in from_table(pa.table(batch)) for span in row.spans]
+        hashes, pieces = _run_hashes([row.tokens[start:end] for row, (start, end) in spans])
+        runs.append(hashes)
+        owners.append(np.array([row.row for row, _ in spans], np.int64)[pieces])
+        held = sum(map(len, runs))
+        if held >= _RUNS_AT_ONCE or (held and batch is batches[-1]):
+            group = np.concatenate(runs), np.concatenate(owners)
+            runs, owners = [], []
+            yield group
+
+
+def _run_hashes(pieces: Sequence[npt.NDArray[np.int32]]) -> tuple[Hashes, npt.NDArray[np.int64]]:
+    """A polynomial hash modulo 2^64 of every run within a piece, and the number of the piece that it lies in."""
+    long = [index for index, piece in enumerate(pieces) if len(piece) >= RUN_LENGTH]
+    if not long:
+        return np.empty(0, np.uint64), np.empty(0, np.int64)
+    ids = np.concatenate([pieces[index] for index in long]).astype(np.uint64)
+    piece_of = np.repeat(long, [len(pieces[index]) for index in long])
+    starts = len(ids) - RUN_LENGTH + 1
+    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(ids * _powers(_BASE, len(ids)))])
+    hashes = (sums[RUN_LENGTH:] - sums[:starts]) * _powers(pow(_BASE, -1, 2**64), starts)
+    within = piece_of[:starts] == piece_of[RUN_LENGTH - 1 :]
+    return hashes[within], piece_of[:starts][within]
+
+
+def _powers(base: int, number: int) -> Hashes:
+    return np.cumprod(np.full(number, base, np.uint64))

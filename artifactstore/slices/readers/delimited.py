@@ -1,0 +1,69 @@
+"""CSV and TSV. The header is the first line that names a column the recipe needs, and it settles the separator."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from artifactstore.slices.columns import content_names, used_names
+from artifactstore.slices.readers.base import LONGEST_ROW, Reading, Record, SourceFile
+from artifactstore.slices.recipe import RowsRecipe
+from artifactstore.slices.where import folded
+
+_TITLE_LINES = 20
+_QUOTE_HINT = "Quote any cell that holds a separator or a quote. If quotes are plain text, set `quoting = false`."
+
+
+def read_delimited(file: SourceFile, reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(LONGEST_ROW)
+    lines = file.lines(reading.recipe.encoding, newline="")
+    head = list(islice(lines, _TITLE_LINES))
+    above, separator = _find_header(head, file, reading.recipe)
+    if titles := sum(1 for line in head[:above] if line.strip().strip(separator)):
+        reading.left_out["above the header"] += titles
+    rows = _cells(file, chain(head[above:], lines), above, separator, reading.recipe.quoting)
+    line, header = next(rows, (1, []))
+    names = [name.strip() for name in header]
+    for name in names:
+        if folded(name) in used_names(reading.recipe) and names.count(name) > 1:
+            raise file.error(line, f"two columns are named `{name}`", "Rename one of them.")
+    width = len("".join("x" if name else " " for name in names).rstrip())
+    for line, cells in rows:
+        if len(cells) < width or any(map(str.strip, cells[len(names) :])):
+            raise file.error(line, f"the row has {len(cells)} cells, and the header has {len(names)}", _QUOTE_HINT)
+        if cells == header and width > 1:  # as where files were joined with `cat`
+            reading.left_out["repeating the header"] += 1
+        else:
+            yield line, dict(zip(names, cells, strict=False))
+
+
+def _find_header(head: Sequence[str], file: SourceFile, recipe: RowsRecipe) -> tuple[int, str]:
+    """The number of lines above the header, and the separator. Failing all, the first line, for the error to list."""
+    usual = "\t" if recipe.format == "tsv" or (not recipe.format and file.suffix != ".csv") else ","
+    wanted = content_names(recipe)
+    splits = [{separator: _loose_cells(line, separator) for separator in (usual, *",\t;|")} for line in head]
+    for number, split in enumerate(splits):
+        fitting = [separator for separator, cells in split.items() if wanted & set(map(folded, cells))]
+        if fitting:
+            return number, max(fitting, key=lambda separator: len(split[separator]))
+    return 0, max(splits[0], key=lambda separator: len(splits[0][separator])) if splits else usual
+
+
+def _loose_cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _cells(
+    file: SourceFile, lines: Iterable[str], above: int, separator: str, quoting: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, each with the line that it starts on."""
+    options: dict[str, Any] = {} if quoting else {"quoting": csv.QUOTE_NONE}
+    parser = csv.reader(lines, delimiter=separator, strict=True, **options)
+    line = above + 1
+    try:
+        for cells in parser:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = above + parser.line_num + 1
+    except csv.Error as error:
+        raise file.error(line, f"the row's quotes do not pair up ({error})", _QUOTE_HINT) from None

@@ -1,0 +1,87 @@
+"""A slice as a recipe describes it: where its rows are, which columns mean what, and which rows to take."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from manifests.spec import Positive
+
+Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of the recipe."""
+
+
+class Split(Table, frozen=True):
+    """One part of the rows. Training takes whatever the two fractions leave."""
+
+    part: Literal["train", "validation", "test"]
+    validation: Fraction = 0.0
+    test: Fraction = 0.0
+    seed: int = 0  # apart from the sample's, so that drawing another sample never moves a row across the split
+
+    def __post_init__(self) -> None:
+        share = self.validation + self.test if self.part == "train" else getattr(self, self.part)
+        if not share:
+            missing = "validation" if self.part == "train" else self.part
+            raise ValueError(f"The split needs a fraction, such as `{missing} = 0.1`")
+        if self.validation + self.test >= 1:
+            raise ValueError("`validation` and `test` must add up to less than 1")
+
+
+class Expect(Table, frozen=True):
+    rows: Natural | None = None
+    targets: Natural | None = None
+
+
+class RowsRecipe(Table, frozen=True):
+    """The rows of one source."""
+
+    source: str
+
+    # How to read the files.
+    format: str | None = None
+    encoding: str | None = None
+    quoting: bool = True
+    unit: Literal["line", "paragraph", "file"] | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
+    offsets: str | None = None
+    block: Positive | None = None
+
+    # Column names.
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    system: str | None = None
+    messages: str | None = None
+    tokens: str | None = None
+    answer_start: str | None = None
+    moves: str | None = None
+    id: str | bool | None = None  # false: number the rows, even if there is a column named `id`
+    group: str | None = None
+    keep: tuple[str, ...] = ()
+
+    # Which rows, in the order that these apply.
+    where: dict[str, Any] = {}
+    split: Split | None = None
+    sample: Positive | None = None
+    seed: int = 0
+    first: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.offsets and self.block:
+            raise ValueError("Give `offsets` or `block`, not both")
+        try:
+            codecs.encode("", self.encoding or "utf-8").decode(self.encoding or "utf-8")
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError(f'`encoding` "{self.encoding}" is unknown; try "latin-1", "cp1252" or "utf-16"') from None
+
+
+class SliceRecipe(RowsRecipe, frozen=True):
+    cross: str | RowsRecipe | None = None  # probes, each of which is put after every row of `source`
+    expect: Expect = Expect()
+    role: Literal["test"] | None = None
+    overlap: Literal["refuse", "drop", "allow"] = "refuse"  # for rows that are also in a model's training slices

@@ -1,0 +1,119 @@
+"""The one place where a source becomes rows: in the source's order, filtered by `where`, and with distinct ids."""
+
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from artifactstore.progress import track
+from artifactstore.slices.columns import CONTENT, Columns, label
+from artifactstore.slices.files import Finder, reader_for, refuse_options
+from artifactstore.slices.readers.base import Reading, SourceFile
+from artifactstore.slices.recipe import RowsRecipe
+from artifactstore.slices.stored import read_rows
+from artifactstore.slices.where import UNMATCHED, Where, find_column
+from artifactstore.store.artifact import Artifact
+from manifests.errors import BadInputError, suggest
+from manifests.rows import Row
+
+_PROGRESS_ROWS = 4096
+
+
+def source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> Generator[Row, None, None]:
+    artifact = finder.stored(recipe.source)
+    if artifact is not None and artifact.kind == "slice":
+        yield from _from_slice(artifact, recipe, left_out)
+    else:
+        yield from _FromFiles(finder, recipe, left_out).rows()
+
+
+class _FromFiles:
+    def __init__(self, finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> None:
+        self.files = finder.files(recipe.source, recipe)
+        self.reading = Reading(recipe, Where(recipe.where), lambda name: finder.files(name, recipe)[0], left_out)
+        self.ids: set[str] = set()
+        self.number = 0  # of the next record, which is its id unless a column gives one
+        self.unseen = _UnseenColumns([*recipe.where, *recipe.keep])
+
+    def rows(self) -> Iterator[Row]:
+        with track(f"Reading {self.reading.recipe.source}", None, "rows") as advance:
+            try:
+                for file in self.files:
+                    for row in self._rows_of(file):
+                        yield row
+                        if self.number % _PROGRESS_ROWS == 0:
+                            advance(_PROGRESS_ROWS)
+            except GeneratorExit:
+                self.unseen.require_none(self.reading.recipe.source)
+                raise
+        self.unseen.require_none(self.reading.recipe.source)
+
+    def _rows_of(self, file: SourceFile) -> Iterator[Row]:
+        reading = self.reading
+        reader = reader_for(file, reading.recipe)
+        filtering = reading.where.tests and not reader.filters
+        columns = None
+        for place, values in reader.read(file, reading):
+            number, self.number = self.number, self.number + 1
+            if self.unseen.names:
+                self.unseen.see(values)
+            try:
+                if filtering and not reading.where(values):
+                    reading.left_out[UNMATCHED] += 1
+                    continue
+                columns = columns or Columns(reading.recipe, values, reader.typed)
+                row = columns.row(number, values)
+                if columns.id:
+                    self._require_new(row.id)
+            except BadInputError as error:
+                raise file.error(place, error.message, error.hint, reader.unit) from None
+            yield row
+
+    def _require_new(self, name: str) -> None:
+        if name in self.ids:
+            raise BadInputError(
+                f"an earlier row also has the id {name!r:.80}",
+                hint="Name a column of distinct values as `id`, or set `id = false` to number the rows.",
+            )
+        self.ids.add(name)
+
+
+class _UnseenColumns:
+    """Columns that some rows may lack. One that every row lacks is taken for a misspelling."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self.known: list[str] = []
+
+    def see(self, values: dict[str, Any]) -> None:
+        self.known = self.known or list(values)
+        self.names = [name for name in self.names if not find_column(name, values)]
+
+    def require_none(self, source: str) -> None:
+        if self.names and self.known:
+            name = self.names[0]
+            raise BadInputError(f"{source} has no column `{name}`", hint=suggest(name, self.known))
+
+
+def _from_slice(artifact: Artifact, recipe: RowsRecipe, left_out: Counter[str]) -> Iterator[Row]:
+    """A stored slice's rows as they are. `where` and `group` see their ids, groups and kept columns."""
+    refuse_options(recipe, (), f"{recipe.source}, which is a stored slice")
+    for key in (*CONTENT, "id", "format"):
+        if getattr(recipe, key) not in (None, key):
+            raise BadInputError(f"`{key}` does not apply to {recipe.source}, which is a stored slice", "Remove it.")
+    where = Where(recipe.where)
+    needed = [*recipe.where, *recipe.keep, *([recipe.group] if recipe.group else [])]
+    for row in read_rows(artifact):
+        values = {"id": row.id, "group": row.group} | row.columns
+        if missing := [name for name in needed if name not in values]:
+            raise BadInputError(
+                f"{recipe.source} has no column `{missing[0]}`; it has {', '.join(values)}",
+                hint=f"Make the slice again with `--keep {missing[0]}`.",
+            )
+        if not where(values):
+            left_out[UNMATCHED] += 1
+        elif recipe.group:
+            yield msgspec.structs.replace(row, group=label(values[recipe.group], recipe.group))
+        else:
+            yield row

@@ -1,0 +1,78 @@
+"""A slice's file: a line of JSON for each row, written so that equal rows are equal bytes."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from artifactstore.store.artifact import Artifact
+from manifests.digest import short
+from manifests.errors import BadInputError
+from manifests.rows import ROWS_FILE, Row
+
+Batch = list[tuple[int, Row]]
+
+# These bound the memory of tokenising. They also decide a token table's bytes, and so its digest.
+_BATCH_ROWS = 2048
+_BATCH_BYTES = 2**19
+
+_encode = msgspec.json.Encoder(order="deterministic").encode
+_decode = msgspec.json.Decoder(Row).decode
+
+
+def write_rows(file: Path, rows: Iterable[Row]) -> int:
+    written = 0
+    with file.open("wb", buffering=2**20) as out:
+        for row in rows:
+            out.write(_encode(row) + b"\n")
+            written += 1
+    return written
+
+
+def rows_in(file: Path) -> Iterator[Row]:
+    with file.open("rb") as lines:
+        yield from map(_decode, lines)
+
+
+def read_rows(artifact: Artifact) -> Iterator[Row]:
+    for batch in read_batches(artifact):
+        for _, row in batch:
+            yield row
+
+
+def read_batches(artifact: Artifact) -> Iterator[Batch]:
+    """A slice's rows with their numbers, in batches that the rows alone decide."""
+    if [entry.path for entry in artifact.manifest.files] != [ROWS_FILE]:
+        raise BadInputError(f"{short(artifact.digest)} is not a slice", hint="Make one with `artstore slice`.")
+    batch: Batch = []
+    size = 0
+    with artifact.open(ROWS_FILE) as lines:
+        for number, line in enumerate(lines):
+            try:
+                batch.append((number, _decode(line)))
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise BadInputError(
+                    f"Line {number + 1:,} of {short(artifact.digest)} is not a slice's row: {error}",
+                    hint="Make the slice again with `artstore slice`.",
+                ) from None
+            size += len(line)
+            if len(batch) == _BATCH_ROWS or size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def content_key(row: Row) -> bytes:
+    """Equal for rows that a model reads alike, whatever their ids and columns, and wherever the prompt ends.
+
+    Space at either end of a text does not count. An empty row has the empty key.
+    """
+    if content := row.messages or row.tokens or row.moves:
+        data = b"list" + _encode(content)
+    elif text := (row.text or (row.prompt or "") + (row.completion or "")).strip():
+        data = b"text" + text.encode()
+    else:
+        return b""
+    return hashlib.blake2b(data, digest_size=16).digest()

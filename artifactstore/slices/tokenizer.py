@@ -1,0 +1,156 @@
+"""A model's tokenizer, loaded once for all the models that share its files, and never with remote code."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
+from operator import eq, itemgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from artifactstore.plugin import ModelFiles
+from manifests.codec import fingerprint
+from manifests.digest import Digest, digest_of
+from manifests.errors import BadInputError
+
+CharSpans = Sequence[tuple[int, int]]
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+
+
+class Tokenizer:
+    """Text to ids with nothing added, and character spans to token spans."""
+
+    def __init__(self, library: Any, key: Digest) -> None:
+        self.library = library  # transformers' own object
+        self.key = key
+        self.end: int | None = library.eos_token_id
+        self.start: int | None = self.end if library.bos_token_id is None else library.bos_token_id
+
+    @cached_property
+    def vocabulary(self) -> Digest:
+        """Added tokens do not count, so a fine-tune that gained a padding token still compares token by token."""
+        ids = self._backend.get_vocab(with_added_tokens=False) if self._backend else self.library.get_vocab()
+        return digest_of(msgspec.json.encode(ids, order="deterministic"))
+
+    @cached_property
+    def prefix(self) -> list[int]:
+        """What the tokenizer itself puts before a text."""
+        bare = self.library.encode("a", add_special_tokens=False)
+        full: list[int] = self.library.encode("a")
+        return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        added = (token.content for token in self.library.added_tokens_decoder.values() if token.special)
+        return sorted({*self.library.all_special_tokens, *added})
+
+    def encode(self, texts: Sequence[str], spans: Sequence[CharSpans]) -> list[tuple[list[int], CharSpans]]:
+        """Each text's ids, and the tokens that overlap each of its spans."""
+        if self._backend is None:
+            return [self._encode_without_offsets(*pair) for pair in zip(texts, spans, strict=True)]
+        whole = [not marked or marked == [(0, len(text))] for text, marked in zip(texts, spans, strict=True)]
+        encode = self._backend.encode_batch_fast if all(whole) else self._backend.encode_batch
+        return [
+            (encoding.ids, [(0, len(encoding))] * len(marked) if is_whole else _overlapping(encoding.offsets, marked))
+            for encoding, marked, is_whole in zip(encode(texts, add_special_tokens=False), spans, whole, strict=True)
+        ]
+
+    @cached_property
+    def _backend(self) -> Any:
+        """A copy that never cuts or pads, whatever was saved with it, and does not trim spaces from offsets."""
+        original = getattr(self.library, "backend_tokenizer", None)
+        if original is None:
+            return None
+        backend = type(original).from_str(original.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None
+        backend.encode_special_tokens = self.library.split_special_tokens
+        return backend
+
+    def _encode_without_offsets(self, text: str, spans: CharSpans) -> tuple[list[int], CharSpans]:
+        """For tokenizers written in Python: a span starts where the ids stop being those of the text before it."""
+        ids: list[int] = self.library.encode(text, add_special_tokens=False, verbose=False)
+
+        def position(character: int) -> int:
+            before = self.library.encode(text[:character], add_special_tokens=False, verbose=False)
+            return sum(takewhile(bool, map(eq, before, ids)))
+
+        return ids, [(position(start), position(end)) for start, end in spans]
+
+
+class Tokenizers:
+    """Loads tokenizers, and remembers them by the content of their files."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[Digest, Tokenizer] = {}
+        self._digests: dict[tuple[int, int], Digest] = {}
+
+    def of(self, model: ModelFiles) -> Tokenizer | None:
+        """An adapter's own tokenizer comes before its base's."""
+        if model.adapter and _files(model.adapter, _VOCABULARIES):
+            return self.load(model.adapter, model.checkpoint, model.name)
+        return self.load(model.checkpoint, model.checkpoint, model.name)
+
+    def load(self, folder: Path, config_folder: Path, name: str) -> Tokenizer | None:
+        key = self.key(folder, config_folder)
+        if key is not None and key not in self._loaded:
+            self._loaded[key] = Tokenizer(_load(folder, config_folder, name), key)
+        return self._loaded[key] if key else None
+
+    def key(self, folder: Path, config_folder: Path) -> Digest | None:
+        """Of all that decides which tokenizer is loaded. None if the folder has none."""
+        files = _files(folder, (*_VOCABULARIES, *_SETTINGS))
+        if not _files(folder, (*_VOCABULARIES, "tokenizer_config.json")):
+            return None
+        config = read_json(config_folder / "config.json")
+        kind = [config.get("model_type"), config.get("tokenizer_class")]
+        return fingerprint([kind, {file.name: self._digest(file) for file in files}])
+
+    def _digest(self, file: Path) -> Digest:
+        # The copies in a fleet's folders are links to one blob.
+        stat = file.stat()
+        if (inode := (stat.st_dev, stat.st_ino)) not in self._digests:
+            self._digests[inode] = digest_of(file.read_bytes())
+        return self._digests[inode]
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """A model's settings file, which may be absent."""
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise BadInputError(f"{file.name} is not a JSON object: {error}", hint="Save the model again.") from None
+
+
+def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def _load(folder: Path, config_folder: Path, name: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    config = read_json(config_folder / "config.json")
+    known = PreTrainedConfig(**{key: config[key] for key in ("model_type", "tokenizer_class") if key in config})
+    hint = "Save it with `tokenizer.save_pretrained`, or name another with the model's `tokenizer` key."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # the Rust library raises nothing narrower
+        raise BadInputError(f"The tokenizer of {name} does not load: {error!s:.300}", hint) from None
+    # With its vocabulary file missing, transformers makes an empty tokenizer and says nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not _files(folder, _VOCABULARIES):
+        raise BadInputError(f"The tokenizer of {name} has no vocabulary file", hint)
+    return tokenizer
+
+
+def _overlapping(offsets: Sequence[tuple[int, int]], spans: CharSpans) -> CharSpans:
+    """A token across either end of a span belongs to the span."""
+    return [
+        (bisect_right(offsets, start, key=itemgetter(1)), bisect_right(offsets, end - 1, key=itemgetter(0)))
+        for start, end in spans
+    ]
