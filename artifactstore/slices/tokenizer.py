@@ -19,7 +19,13 @@ from manifests.errors import BadInputError
 CharSpans = Sequence[tuple[int, int]]
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+)
 
 
 class Tokenizer:
@@ -105,7 +111,7 @@ class Tokenizers:
 
     def key(self, folder: Path, config_folder: Path) -> Digest | None:
         """Of all that decides which tokenizer is loaded. None if the folder has none."""
-        files = _files(folder, (*_VOCABULARIES, *_SETTINGS))
+        files = _files(folder, TOKENIZER_FILES)
         if not _files(folder, (*_VOCABULARIES, "tokenizer_config.json")):
             return None
         config = read_json(config_folder / "config.json")

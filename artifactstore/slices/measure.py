@@ -1,0 +1,160 @@
+"""How much a slice holds, in rows, tokens and optimizer steps. A slice is tokenised once for each tokenizer.
+
+What is kept is the number of sequences of each length, from which every other figure follows exactly.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from itertools import accumulate as running_totals
+from pathlib import Path
+
+import msgspec
+
+from artifactstore import sources
+from artifactstore.slices.chat import template_in
+from artifactstore.slices.inputs import Tally, encode_slice
+from artifactstore.slices.selection import reasons
+from artifactstore.slices.stored import read_rows
+from artifactstore.slices.text_encoder import TextEncoder, TextParams
+from artifactstore.slices.tokenizer import TOKENIZER_FILES, Tokenizers
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.core import ArtifactStore
+from artifactstore.text import count
+from manifests.codec import fingerprint
+from manifests.digest import short, to_hex
+from manifests.errors import BadInputError
+from manifests.spec import Slice
+
+
+class Lengths(msgspec.Struct, frozen=True):
+    min: int
+    median: int
+    p95: int
+    max: int
+
+
+class Measured(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A figure that needs a tokenizer or a `seq_len` is None without one."""
+
+    rows: int
+    steps: int | None = None  # in one epoch, with a row in each sequence
+    tokens: int | None = None
+    targets: int | None = None
+    lengths: Lengths | None = None
+    left_out: dict[str, int] = {}
+    longer_than_seq_len: int | None = None
+    packed_steps: int | None = None  # in one epoch, with the rows laid end to end and cut into full sequences
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Labels and values, for people."""
+        yield "rows", f"{self.rows:,}{reasons(self.left_out)}"
+        if self.lengths:
+            yield "tokens", f"{self.tokens:,}, of which {self.targets:,} are targets"
+            named = msgspec.structs.asdict(self.lengths).items()
+            yield "lengths", ", ".join(f"{name} {length:,}" for name, length in named)
+        if self.steps is not None:
+            over = f" ({count(self.longer_than_seq_len, 'row')} too long)" if self.longer_than_seq_len else ""
+            yield "steps", f"{self.steps:,} an epoch with a row in each sequence{over}"
+        if self.packed_steps is not None:
+            yield "packed", f"{count(self.packed_steps, 'step')} an epoch with the rows packed into full sequences"
+
+
+def steps_per_epoch(sequences: int, batch: int, accumulate: int = 1) -> int:
+    """As transformers' Trainer counts: a last, smaller step is a step. `batch` is the sum over all devices."""
+    return -(-sequences // (batch * accumulate))
+
+
+def measure(
+    store: ArtifactStore,
+    artifact: Artifact,
+    *,
+    tokenizer: str | None = None,
+    seq_len: int | None = None,
+    batch: int | None = None,
+    accumulate: int | None = None,
+) -> Measured:
+    """Measure a slice. `tokenizer` is a folder, a ref or an hf:// address; rows of token ids need none."""
+    if artifact.kind != "slice":
+        raise BadInputError(f"{short(artifact.digest)} is not a slice", hint="Make one with `artstore slice`.")
+    rows = artifact.facts.get("rows") or sum(1 for _ in read_rows(artifact))
+    per_step = (batch or 1, accumulate or 1)
+    steps = steps_per_epoch(rows, *per_step) if batch or accumulate or seq_len else None
+    if not (tokenizer or seq_len):
+        return Measured(rows, steps)
+    with _tokenizer_folder(store, tokenizer) as folder:
+        tally = _tally(store, Slice(short(artifact.digest), artifact.digest, rows), folder, tokenizer or "")
+    measured = Measured(rows, steps, tally.tokens, tally.targets, _lengths(tally), dict(tally.left_out))
+    if not seq_len:
+        return measured
+    return msgspec.structs.replace(
+        measured,
+        longer_than_seq_len=sum(number for length, number in tally.lengths.items() if length > seq_len),
+        packed_steps=steps_per_epoch(tally.tokens // seq_len, *per_step),
+    )
+
+
+class _Kept(msgspec.Struct):
+    lengths: dict[int, int]
+    targets: int
+    left_out: dict[str, int]
+
+
+def _tally(store: ArtifactStore, piece: Slice, folder: Path | None, name: str) -> Tally:
+    first = next(read_rows(store.resolve(piece.artifact)))
+    loader = Tokenizers()
+    key, template = (loader.key(folder, folder), template_in(folder)) if folder else (None, None)
+    if first.tokens is None and key is None:
+        problem = f"{name} has no tokenizer" if name else "Counting the tokens of text needs a tokenizer"
+        raise BadInputError(problem, hint="Give --tokenizer a model's folder, ref or hf:// address.")
+    if first.messages is not None and template is None:
+        raise BadInputError(f"{name} has no chat template", hint="Name the tokenizer of a chat model.")
+
+    relative = f"cache/measures/{to_hex(fingerprint([piece.artifact, key, template, version('transformers')]))}.json"
+    with suppress(OSError, msgspec.DecodeError):
+        kept = msgspec.json.decode((store.root / relative).read_bytes(), type=_Kept)
+        return Tally(Counter(kept.lengths), kept.targets, Counter(kept.left_out))
+
+    tokenizer = loader.load(folder, folder, name) if folder and first.tokens is None else None
+    prompts_only = first.prompt is not None and first.completion is None
+    encoder = TextEncoder(tokenizer, fingerprint(key), TextParams(chat_template=template), prompts_only)
+    tally = Tally()
+    for _ in encode_slice(store, piece, encoder, tally):
+        pass
+    with suppress(OSError):  # whoever may only read the store can still measure
+        store.publish({relative: msgspec.json.encode(_Kept(tally.lengths, tally.targets, tally.left_out))})
+    return tally
+
+
+def _lengths(tally: Tally) -> Lengths | None:
+    lengths = sorted(tally.lengths)
+    if not lengths:
+        return None
+    totals = list(running_totals(tally.lengths[length] for length in lengths))
+    median, p95 = (lengths[bisect_left(totals, share * totals[-1])] for share in (0.5, 0.95))
+    return Lengths(lengths[0], median, p95, lengths[-1])
+
+
+@contextmanager
+def _tokenizer_folder(store: ArtifactStore, source: str | None) -> Iterator[Path | None]:
+    if source is None or Path(source).is_dir():
+        yield Path(source) if source else None
+        return
+    if source.startswith("hf://"):
+        artifact = store.add(source, select=_tokenizer_files, kind="files")
+    else:
+        artifact = store.resolve(sources.stored_ref(source) or source)
+    with store.view(artifact.digest) as view:
+        # Only these files are read, so the weights beside them are not hashed.
+        for path in _tokenizer_files([entry.path for entry in artifact.manifest.files]):
+            with artifact.open(path) as checked:
+                checked.read()
+        yield view.folder
+
+
+def _tokenizer_files(paths: Sequence[str]) -> list[str]:
+    patterns = (*TOKENIZER_FILES, "config.json", "chat_template.*")
+    return [path for path in paths if "/" not in path and any(fnmatchcase(path, pattern) for pattern in patterns)]
