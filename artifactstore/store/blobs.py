@@ -1,0 +1,149 @@
+"""Blobs, named by the SHA-256 of their bytes.
+
+A blob that is already there is checked before it is relied on. A damaged one is set aside once a good copy is at hand.
+"""
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from artifactstore.progress import Advance
+from artifactstore.store import hash_cache
+from artifactstore.store.disk import read_file, unique_path
+from artifactstore.store.hash_cache import Stamp, stamp_of
+from artifactstore.store.hashing import hash_file, spread
+from artifactstore.store.volume import Volume
+from manifests.artifact import Entry
+from manifests.digest import Digest, digest_of, short, to_hex
+from manifests.errors import IntegrityError
+
+BLOBS = "blobs"
+DAMAGED = "damaged"
+REPAIR_HINT = "Add a good copy of the file again, which repairs it. `artstore verify` lists all that is affected."
+
+
+def blob_name(digest: Digest) -> str:
+    digits = to_hex(digest)
+    return f"{BLOBS}/{digits[:2]}/{digits}"
+
+
+def blob_file(volume: Volume, digest: Digest) -> str:
+    return volume.path(blob_name(digest))
+
+
+def blob_stamp(volume: Volume, digest: Digest) -> Stamp | None:
+    try:
+        return stamp_of(os.stat(blob_file(volume, digest)))
+    except FileNotFoundError:
+        return None
+
+
+def fault_of(volume: Volume, digest: Digest, advance: Advance | None = None) -> str | None:
+    """Hash a blob in full, and say whether it is "missing" or "damaged"."""
+    try:
+        return None if hash_file(blob_file(volume, digest), advance) == digest else "damaged"
+    except FileNotFoundError:
+        return "missing"
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return "damaged"
+
+
+def broken(volume: Volume, digest: Digest, what: str = "A blob") -> IntegrityError:
+    """The error for a blob that has just failed a check."""
+    hash_cache.forget(volume)
+    fault = "is missing from the store" if blob_stamp(volume, digest) is None else "is damaged in the store"
+    return IntegrityError(f"{what} {fault} (blob {short(digest)})", hint=REPAIR_HINT)
+
+
+def read_blob(volume: Volume, digest: Digest) -> bytes:
+    with suppress(FileNotFoundError):
+        if digest_of(data := read_file(blob_file(volume, digest))) == digest:
+            return data
+    raise broken(volume, digest)
+
+
+def put_blob(volume: Volume, data: bytes) -> Digest:
+    digest = digest_of(data)
+    with volume.writing() as staging:
+        if fault_of(volume, digest):
+            publish_blobs(volume, staging, {digest: volume.disk.stage(staging, data)})
+        else:
+            flush_blobs(volume, [digest])
+    return digest
+
+
+def absorb(volume: Volume, files: Mapping[str, Path]) -> list[Entry]:
+    def take(path: str, advance: Advance) -> tuple[Entry, str]:
+        os.rename(files[path], staged := unique_path(staging))
+        os.chmod(staged, volume.disk.file_mode)
+        return Entry(path, sizes[path], hash_file(staged, advance)), staged
+
+    sizes = {path: file.stat().st_size for path, file in sorted(files.items())}
+    with volume.writing() as staging:
+        taken = spread("Hashing", list(sizes), sizes.__getitem__, take)
+        publish_blobs(volume, staging, {entry.digest: staged for entry, staged in taken})
+    return [entry for entry, _ in taken]
+
+
+def flush_blobs(volume: Volume, digests: Iterable[Digest]) -> None:
+    """Before a record relies on blobs that were already there: their writer may not have flushed their names yet."""
+    if names := [blob_name(digest) for digest in digests]:
+        volume.disk.flush_names(names)
+
+
+def publish_blobs(volume: Volume, staging: str, staged: Mapping[Digest, str]) -> None:
+    """Publish hashed files. Afterwards each digest has a sound blob, whatever held its name before."""
+    taken = [digest for digest in staged if os.access(blob_file(volume, digest), os.F_OK)]
+    for digest in taken:
+        if fault_of(volume, digest) == "damaged":
+            set_aside(volume, staging, blob_name(digest))
+    volume.disk.publish(staging, {blob_name(digest): file for digest, file in staged.items()})
+
+
+def set_aside(volume: Volume, staging: str, name: str) -> None:
+    volume.disk.make_folders(staging, DAMAGED)
+    with suppress(FileNotFoundError):  # another writer is making the same repair
+        os.rename(volume.path(name), volume.path(f"{DAMAGED}/{name.replace('/', '-')}-{os.urandom(4).hex()}"))
+
+
+def require_sound(volume: Volume, entries: Iterable[Entry], known: Mapping[Stamp, Digest]) -> dict[Stamp, Digest]:
+    """Hash the blobs whose stamps are not `known`, and return the stamps that can vouch for them next time."""
+    taken = time.time_ns()
+    stamps, doubtful = {}, {}
+    for entry in entries:
+        stamp = blob_stamp(volume, entry.digest)
+        if stamp is None or stamp[0] != entry.size:
+            raise broken(volume, entry.digest, entry.path)
+        if known.get(stamp) != entry.digest:
+            doubtful[entry.digest] = entry
+        if hash_cache.is_settled(stamp, taken):
+            stamps[stamp] = entry.digest
+
+    def check(entry: Entry, advance: Advance) -> None:
+        if fault_of(volume, entry.digest, advance):
+            raise broken(volume, entry.digest, entry.path)
+
+    if doubtful:
+        spread("Checking", list(doubtful.values()), lambda entry: entry.size, check)
+    return stamps
+
+
+def require_sound_cached(volume: Volume, topic: Digest, entries: tuple[Entry, ...]) -> dict[Stamp, Digest]:
+    known = hash_cache.recall(volume, topic)
+    stamps = require_sound(volume, entries, known)
+    if stamps != known and hash_cache.is_worth_caching(len(entries), sum(entry.size for entry in entries)):
+        hash_cache.remember(volume, topic, stamps)
+    return stamps
+
+
+def is_sound(volume: Volume, digest: Digest) -> bool:
+    if stamp := blob_stamp(volume, digest):
+        with suppress(IntegrityError):
+            require_sound_cached(volume, digest, (Entry("", stamp[0], digest),))
+            return True
+    return False

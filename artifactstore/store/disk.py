@@ -1,0 +1,175 @@
+"""The one way that a file gets into a store: written privately, flushed, linked to its name, its folders flushed.
+
+A crash can therefore leave a stray temporary file, but never a partial one under a final name, and since `link()`
+refuses a name that is taken, nothing is overwritten. Paths are strings here: these loops run once for each file.
+"""
+
+import errno
+import fcntl
+import os
+import stat
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from manifests.errors import BadInputError
+
+BIG_BATCH = 64  # from this many files, flushing the whole file system once beats flushing each
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
+
+
+class Disk:
+    """A store's folder. What is made in it takes its permissions and group from that folder, whatever the umask."""
+
+    def __init__(self, root: str) -> None:
+        found = os.stat(root)
+        self.root = root
+        self.file_mode = found.st_mode & 0o444
+        self.log_mode = found.st_mode & 0o666
+        self._shared_with = found.st_gid if found.st_mode & stat.S_IWGRP else None
+        self._folder_mode = found.st_mode & 0o777 | (0 if self._shared_with is None else stat.S_ISGID)
+
+    @contextmanager
+    def new_file(self, path: str) -> Iterator[int]:
+        """A descriptor for writing a private file, which nobody can open for writing afterwards."""
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.file_mode)
+        try:
+            os.fchmod(descriptor, self.file_mode)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def stage(self, staging: str, data: bytes) -> str:
+        """Write `data` to a new file in the private folder `staging`."""
+        path = unique_path(staging)
+        with self.new_file(path) as descriptor:
+            write_all(descriptor, data)
+        return path
+
+    def publish(self, staging: str, staged: Mapping[str, str], *, flush: bool = True) -> set[str]:
+        """Give files in `staging` their names (name: file), and return the names that were still free."""
+        if flush:
+            self._flush(staged.values())
+        for folder in {name.rpartition("/")[0] for name in staged}:
+            self.make_folders(staging, folder)
+        created = {name for name, file in staged.items() if self._link(staging, file, name)}
+        if flush:
+            self.flush_names(staged)
+        return created
+
+    def flush_names(self, names: Iterable[str]) -> None:
+        """Make names durable, with every folder above them, since whoever made those may have died before flushing."""
+        self._flush([f"{self.root}/{folder}" for folder in ("", *folders_of(names))])
+
+    def make_private_folder(self, path: str) -> None:
+        os.mkdir(path)
+        if self._shared_with is not None:
+            with suppress(PermissionError):  # the store's owner need not belong to its group
+                os.chown(path, -1, self._shared_with)
+        os.chmod(path, self._folder_mode)
+
+    def make_folders(self, staging: str, folder: str) -> None:
+        """Make a folder and those above it. Each appears with its permissions set, or a kill could lock others out."""
+        path = f"{self.root}/{folder}"
+        if not folder or os.path.isdir(path):
+            return
+        self.make_folders(staging, folder.rpartition("/")[0])
+        draft = unique_path(staging)
+        self.make_private_folder(draft)
+        try:
+            os.rename(draft, path)
+        except OSError as error:
+            os.rmdir(draft)
+            # ENOENT: a rival's rename replaced the parent while it was still empty.
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOENT):
+                raise
+            self.make_folders(staging, folder)
+
+    def _link(self, staging: str, file: str, name: str) -> bool:
+        try:
+            os.link(file, f"{self.root}/{name}")
+            created = True
+        except FileExistsError:
+            created = os.stat(file).st_nlink > 1  # NFS says "exists" when it repeats a link that did succeed
+        except FileNotFoundError:
+            if not os.path.exists(file):
+                raise
+            self.make_folders(staging, name.rpartition("/")[0])  # it was replaced or collected while empty
+            return self._link(staging, file, name)
+        except OSError as error:
+            if error.errno in _UNSUPPORTED:
+                raise unfit(self.root, "has no hard links") from None
+            raise
+        os.unlink(file)
+        return created
+
+    def _flush(self, paths: Collection[str]) -> None:
+        try:
+            if len(paths) >= BIG_BATCH and sys.platform == "linux":
+                flush_file_system(self.root)
+            else:
+                flush_each(paths)
+        except OSError as error:
+            if error.errno in _UNSUPPORTED:
+                raise unfit(self.root, "cannot flush files and folders to disk") from None
+            raise
+
+
+def unfit(root: str, lack: str) -> BadInputError:
+    return BadInputError(
+        f"{root} is on a file system that {lack}, so a crash or a second writer could damage a store there",
+        hint="Put the store on a local disk, NFS or Lustre, with --store or ARTSTORE_DIR.",
+    )
+
+
+def unique_path(folder: str) -> str:
+    return f"{folder}/{os.urandom(8).hex()}"
+
+
+def folders_of(paths: Iterable[str]) -> list[str]:
+    """Every folder on the way to these relative paths, parents first."""
+    folders: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    return sorted(folders)
+
+
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    while (written := os.write(descriptor, data)) < len(data):
+        data = memoryview(data)[written:]
+
+
+def read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def list_folder(path: str) -> list[str]:
+    """A store's folders are made when first needed, so one that is not there is empty."""
+    try:
+        return os.listdir(path)
+    except FileNotFoundError:
+        return []
+
+
+def flush_each(paths: Collection[str]) -> None:
+    for left, path in enumerate(paths, start=1 - len(paths)):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+            if sys.platform == "darwin" and not left:  # there, fsync stops at the drive's cache; empty it once
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        finally:
+            os.close(descriptor)
+
+
+def flush_file_system(root: str) -> None:
+    import ctypes
+
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), root)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,68 @@
+"""A disposable memory of what files hashed to, so that unchanged ones need not be read again.
+
+A file is recognised by its stamp, which includes the inode's change time. No program can set that back, so a rewrite
+that keeps the size and the modification time is still seen. A missing or unreadable cache only costs time.
+"""
+
+import hashlib
+import os
+import shutil
+import time
+from contextlib import suppress
+
+import msgspec
+
+from artifactstore.store.disk import read_file
+from artifactstore.store.leases import hold
+from artifactstore.store.volume import Volume
+from manifests.digest import Digest
+
+HASH_CACHE = "hash-cache"
+WORTH_BYTES = 1 << 22
+WORTH_FILES = 100
+SECOND = 10**9
+FINE_TICK = SECOND // 50  # file times come from a clock that may step only a hundred times a second
+COARSE_TICK = 2 * SECOND  # where the file system keeps whole seconds
+
+Stamp = tuple[int, int, int, int, int]  # size, change time, modification time, inode, device
+
+
+def stamp_of(found: os.stat_result) -> Stamp:
+    return found.st_size, found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_dev
+
+
+def is_settled(stamp: Stamp, taken: int) -> bool:
+    """Whether any write after the time `taken` would change the stamp. One in the tick of the last write would not."""
+    changed = stamp[1]
+    return changed + (FINE_TICK if changed % SECOND else COARSE_TICK) <= taken
+
+
+def let_settle() -> None:
+    time.sleep(FINE_TICK / SECOND)
+
+
+def is_worth_caching(files: int, size: int) -> bool:
+    return files >= WORTH_FILES or size >= WORTH_BYTES
+
+
+def recall(volume: Volume, topic: str) -> dict[Stamp, Digest]:
+    """What was remembered about a topic: a source's path, or a manifest's digest."""
+    try:
+        return msgspec.msgpack.decode(read_file(_file(volume, topic)), type=dict[Stamp, str])  # type: ignore[arg-type]
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+
+
+def remember(volume: Volume, topic: str, known: dict[Stamp, Digest]) -> None:
+    with suppress(OSError), hold(volume.disk, "scratch") as lease:
+        volume.disk.make_folders(lease.folder, HASH_CACHE)
+        os.rename(volume.disk.stage(lease.folder, msgspec.msgpack.encode(known)), _file(volume, topic))
+
+
+def forget(volume: Volume) -> None:
+    """Drop the cache. A failing disk changes bytes and leaves stamps alone, so this follows any sight of damage."""
+    shutil.rmtree(volume.path(HASH_CACHE), ignore_errors=True)
+
+
+def _file(volume: Volume, topic: str) -> str:
+    return volume.path(f"{HASH_CACHE}/{hashlib.sha256(os.fsencode(topic)).hexdigest()}")

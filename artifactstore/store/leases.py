@@ -1,0 +1,165 @@
+"""Leases: private folders that also tell other processes who is at work.
+
+A holder does everything through its folder: a writer links files out of it, and gc moves garbage into it. Taking the
+folder away therefore stops the holder for good, and a live process that is mistaken for dead fails without doing harm.
+
+A holder on this machine is known dead by its process id. Any other is asked: the asker leaves a file that holds its own
+clock's time, and the holder deletes such files as long as it lives. No two machines' clocks are compared.
+"""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from artifactstore.store.disk import Disk, list_folder, read_file
+from manifests.errors import ArtstoreError
+
+LEASES = "leases"
+ANSWER_EVERY = 2.0
+# Seconds of silence after which a holder counts as gone. Nobody waits for scratch space, so it gets the longest.
+PATIENCE = {"writer": 120.0, "gc": 120.0, "scratch": 86_400.0}
+
+Role = Literal["writer", "gc", "scratch"]
+
+_NAME = re.compile(r"(writer|gc|scratch)-([0-9a-f]+)-(\d+)-[0-9a-f]+(\.ended)?")
+_ENDED = ".ended"
+_QUESTION = ".asked-by-"
+
+
+@dataclass(frozen=True)
+class Lease:
+    folder: str
+    role: str
+    machine: str
+    pid: int
+
+    @classmethod
+    def all(cls, disk: Disk) -> list[Self]:
+        names = map(_NAME.fullmatch, list_folder(f"{disk.root}/{LEASES}"))
+        return [cls(f"{disk.root}/{LEASES}/{name[0]}", name[1], name[2], int(name[3])) for name in names if name]
+
+    @property
+    def ended(self) -> bool:
+        return self.folder.endswith(_ENDED)
+
+    @property
+    def holder(self) -> str:
+        return f"process {self.pid} on {'this' if self.machine == this_machine() else 'another'} machine"
+
+    def known_dead(self) -> bool:
+        return self.ended or (self.machine == this_machine() and _has_exited(self.pid))
+
+    def abandoned(self, disk: Disk) -> bool:
+        """Whether the holder is dead, or has left this machine's question unanswered for too long."""
+        if self.known_dead():
+            return True
+        question = f"{self.folder}/{_QUESTION}{this_machine()}"
+        try:
+            return time.monotonic() - float(read_file(question)) > PATIENCE[self.role]
+        except (FileNotFoundError, ValueError):
+            with suppress(FileNotFoundError, PermissionError):
+                os.rename(disk.stage(self.folder, repr(time.monotonic()).encode()), question)
+        except PermissionError:
+            # Its holder has not yet opened it to the group, and so has not begun. If it lives, it starts over.
+            with suppress(OSError):
+                os.rmdir(self.folder)
+        return False
+
+    def end(self) -> None:
+        """Take the folder away in one step, then delete it. What cannot be deleted now is left for a later gc."""
+        ended = self.folder if self.ended else self.folder + _ENDED
+        with suppress(FileNotFoundError):
+            os.rename(self.folder, ended)
+        shutil.rmtree(ended, ignore_errors=True)
+        with suppress(OSError):
+            os.rmdir(ended)
+
+
+@contextmanager
+def hold(disk: Disk, role: Role) -> Iterator[Lease]:
+    lease, released = _take(disk, role), threading.Event()
+    answering = threading.Thread(target=_answer, args=(lease.folder, released), daemon=True)
+    try:
+        answering.start()
+        with explaining_loss(lease.folder):
+            yield lease
+    finally:
+        released.set()
+        with suppress(OSError):
+            lease.end()
+    answering.join()
+
+
+@contextmanager
+def explaining_loss(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if os.path.isdir(folder):
+            raise
+        raise ArtstoreError(
+            "This process was silent for so long that another took it for dead and cleared away its unfinished work",
+            hint="Nothing stored was harmed. Run the command again.",
+        ) from error
+
+
+def live_leases(disk: Disk, role: Role) -> list[Lease]:
+    """The leases of one role that still count. Abandoned ones are ended on the way."""
+    live = []
+    for lease in Lease.all(disk):
+        if lease.role == role and not lease.ended:
+            if lease.abandoned(disk):
+                lease.end()
+            else:
+                live.append(lease)
+    return live
+
+
+@functools.cache
+def this_machine() -> str:
+    """Equal for processes that share a clock and see each other's ids: not across a reboot, nor across containers."""
+    if sys.platform == "linux":
+        identity = read_file("/proc/sys/kernel/random/boot_id") + os.readlink(b"/proc/self/ns/pid")
+    else:
+        import psutil
+
+        identity = f"{os.uname().nodename} {psutil.boot_time()}".encode()
+    return hashlib.sha256(identity).hexdigest()[:16]
+
+
+def _take(disk: Disk, role: Role) -> Lease:
+    while True:
+        disk.make_folders(disk.root, LEASES)
+        folder = f"{disk.root}/{LEASES}/{role}-{this_machine()}-{os.getpid()}-{os.urandom(6).hex()}"
+        with suppress(FileNotFoundError):
+            disk.make_private_folder(folder)
+            return Lease(folder, role, this_machine(), os.getpid())
+
+
+def _answer(folder: str, released: threading.Event) -> None:
+    while not released.wait(ANSWER_EVERY):
+        with suppress(OSError):
+            for name in os.listdir(folder):
+                if name.startswith(_QUESTION):
+                    os.unlink(f"{folder}/{name}")
+
+
+def _has_exited(pid: int) -> bool:
+    import psutil
+
+    try:
+        os.kill(pid, 0)
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except (ProcessLookupError, psutil.ZombieProcess):
+        return True
+    except (PermissionError, psutil.Error):  # another user's, which the system may hide
+        return False

@@ -1,0 +1,86 @@
+"""Names, each with a history that only grows: `best` is the newest version, and `best@v2` always means the same."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+from artifactstore.store.disk import list_folder, read_file
+from artifactstore.store.volume import Volume
+from manifests.codec import Record, decode, encode
+from manifests.digest import Digest
+from manifests.errors import BadInputError, IntegrityError
+
+NAMES = "names"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+=/-]{0,79}")
+_DIGEST_LIKE = re.compile("[0-9a-fA-F]{12,64}")
+_VERSION_FILE = re.compile(r"v([1-9]\d*)\.json")
+
+
+class Version(Record, frozen=True):
+    artifact: Digest
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not _DIGEST_LIKE.fullmatch(name)
+
+
+def require_name(name: str) -> None:
+    if not is_name(name):
+        raise BadInputError(
+            f'"{name}" cannot be a name',
+            hint="Use up to 80 letters, digits and . _ - + = /, starting with a letter or digit, and unlike a digest.",
+        )
+
+
+def history(volume: Volume, name: str) -> list[Digest]:
+    """What a name has meant, from version 1 on. Empty for a name that does not exist."""
+    if not is_name(name):
+        return []
+    folder = volume.path(_folder(name))
+    newest = max((int(found[1]) for found in map(_VERSION_FILE.fullmatch, list_folder(folder)) if found), default=0)
+    files = (f"{folder}/v{number}.json" for number in range(1, newest + 1))
+    try:
+        return [decode(read_file(file), Version, file).artifact for file in files]
+    except FileNotFoundError as error:
+        raise IntegrityError(f"{error.filename} is missing", hint="Restore it from a good copy.") from None
+
+
+def all_names(volume: Volume) -> list[str]:
+    return sorted(filter(is_name, map(unquote, list_folder(volume.path(NAMES)))))
+
+
+def labels(volume: Volume) -> dict[Digest, list[str]]:
+    """The refs by which people know each artifact: `best` for a newest version, `best@v1` for an earlier one."""
+    found = defaultdict(list)
+    for name in all_names(volume):
+        versions = history(volume, name)
+        for number, digest in enumerate(versions, start=1):
+            found[digest].append(name if number == len(versions) else f"{name}@v{number}")
+    return {digest: sorted(refs, key=lambda ref: "@" in ref) for digest, refs in found.items()}
+
+
+def assign(volume: Volume, name: str, artifact: Digest) -> None:
+    """Make `artifact` the name's newest version, unless it is already."""
+    require_name(name)
+    while (versions := history(volume, name))[-1:] != [artifact]:
+        if _claim(volume, name, len(versions) + 1, artifact):
+            return
+    volume.disk.flush_names([f"{_folder(name)}/v{len(versions)}.json"])
+
+
+def adopt(volume: Volume, name: str, versions: Sequence[Digest]) -> bool:
+    """Take over a name's history from elsewhere, if what it has meant here, if anything, is how that history begins."""
+    require_name(name)
+    while len(ours := history(volume, name)) < len(versions) and ours == list(versions[: len(ours)]):
+        _claim(volume, name, len(ours) + 1, versions[len(ours)])
+    return ours == list(versions)
+
+
+def _claim(volume: Volume, name: str, number: int, artifact: Digest) -> bool:
+    return bool(volume.publish({f"{_folder(name)}/v{number}.json": encode(Version(artifact))}))
+
+
+def _folder(name: str) -> str:
+    # Capitals are escaped too, so that `Best` and `best` stay apart on a case-blind disk.
+    return f"{NAMES}/" + re.sub("[A-Z/]", lambda found: f"%{ord(found[0]):02x}", name)

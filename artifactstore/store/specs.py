@@ -1,0 +1,109 @@
+"""Stored specs and their results, as the store sees them. Signatures are checked elsewhere."""
+
+import os
+from pathlib import Path
+
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
+from artifactstore.store.disk import read_file
+from artifactstore.store.refs import is_spec, lookup
+from artifactstore.store.spec_layout import SPECS, SpecPaths
+from artifactstore.store.volume import Volume
+from manifests.attestation import Envelope
+from manifests.codec import decode
+from manifests.digest import Digest, digest_of, short
+from manifests.errors import BadInputError, IntegrityError
+from manifests.references import references
+from manifests.spec import SpecDocument
+
+LARGEST_SPEC = 64 << 20
+_FILE_HINT = "Give a file that `artstore prepare` wrote, or a spec's digest."
+
+
+def stored_specs(store: Volume) -> list[Digest]:
+    return [digest for digest in digests_in(store, SPECS) if is_spec(store, digest)]
+
+
+def load_spec(store: Volume, digest: Digest) -> SpecDocument:
+    path = store.path(SpecPaths(digest).spec)
+    try:
+        data = read_file(path)
+    except FileNotFoundError:
+        raise BadInputError(f"The spec {short(digest)} is not in this store", hint="Run `artstore prepare`.") from None
+    if digest_of(data) != digest:
+        raise IntegrityError(
+            f"The stored spec {short(digest)} is damaged: {path} does not match its digest",
+            hint=f"Restore that file, or run `artstore rm {short(digest)}` and prepare it again.",
+        )
+    return SpecDocument.from_canonical(data, path)
+
+
+def find_spec(store: Volume, ref: str) -> SpecDocument:
+    """The spec in a file (stored or not), the one with a digest or prefix, or the one behind a result."""
+    if os.path.isfile(ref):
+        return _read_spec_file(Path(ref))
+    digest = _lookup(store, ref)
+    if is_spec(store, digest):
+        return load_spec(store, digest)
+    for spec in stored_specs(store):
+        if sealed_digest(store, spec) == digest:
+            return load_spec(store, spec)
+    raise BadInputError(f"{ref} is neither a spec nor the result of one", hint="`artstore status` lists the specs.")
+
+
+def identify(store: Volume, ref: str) -> Digest:
+    """The digest of an artifact or a spec. A ref of the store comes before a spec file of the same name."""
+    try:
+        return _lookup(store, ref)
+    except BadInputError:
+        if not os.path.isfile(ref):
+            raise
+    return _read_spec_file(Path(ref)).digest
+
+
+def sealed_digest(store: Volume, spec: Digest) -> Digest | None:
+    path = store.path(SpecPaths(spec).seal)
+    try:
+        return references(decode(read_file(path), Envelope, path))[0].digest
+    except FileNotFoundError:
+        return None
+
+
+def sealed_result(store: Volume, spec: Digest) -> Artifact | None:
+    digest = sealed_digest(store, spec)
+    return load_artifact(store, digest) if digest else None
+
+
+def artifact_or_result(store: Volume, ref: str) -> Artifact:
+    """The artifact that `ref` means, where a spec stands for its result."""
+    digest = identify(store, ref)
+    if not is_spec(store, digest) and not os.path.isfile(ref):
+        return load_artifact(store, digest)
+    if artifact := sealed_result(store, digest) or find_artifact(store, digest):
+        return artifact
+    raise BadInputError(f"The spec {short(digest)} has no result yet", hint="`artstore status` says what it waits for.")
+
+
+def _lookup(store: Volume, ref: str) -> Digest:
+    try:
+        return lookup(store, ref)
+    except BadInputError:
+        if ref.endswith(".json") and not os.path.exists(ref):
+            raise BadInputError(f"{ref} does not exist", hint=_FILE_HINT) from None
+        raise
+
+
+def _read_spec_file(file: Path) -> SpecDocument:
+    try:
+        if file.stat().st_size > LARGEST_SPEC:
+            raise BadInputError(f"{file} is not a spec: it is larger than 64 MiB", hint=_FILE_HINT)
+        return SpecDocument.from_json(file.read_text("utf-8-sig").encode(), file)
+    except OSError as error:
+        cause = error.strerror
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except IntegrityError as error:
+        cause = error.message.removeprefix(f"{file} is damaged: ")
+    raise BadInputError(f"{file} cannot be read as a spec: {cause}", hint=_FILE_HINT)

@@ -1,0 +1,122 @@
+"""A store as a folder of plain files: finding it, making it, and writing to it safely beside other processes."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from artifactstore.store.disk import Disk, flush_each, list_folder, read_file, unfit, unique_path
+from artifactstore.store.leases import LEASES, Lease, explaining_loss, hold
+from artifactstore.store.turns import writers_turn
+from manifests.codec import Record, decode, encode
+from manifests.errors import BadInputError
+
+DEFAULT_FOLDER = ".artstore"
+MARKER = "store.json"
+_BEFORE_MARKER = re.compile(rf"{LEASES}|\.gitignore|lost\+found|\.DS_Store|[0-9a-f]{{16}}")
+
+
+class Volume:
+    def __init__(self, path: Path | str | None = None, *, create: bool = True) -> None:
+        """Open `path`, else ARTSTORE_DIR, else the nearest `.artstore` upward, else a new one in the working folder."""
+        self.root: Path = Path(path or os.environ.get("ARTSTORE_DIR") or _nearest()).expanduser().resolve()
+        self._lock = threading.Lock()
+        self._writers = 0
+        self._turn = ExitStack()
+        self._lease: Lease | None = None
+        is_new = not (self.root / MARKER).exists()
+        if is_new:
+            self._make_root(create)
+        self.disk = Disk(str(self.root))
+        if is_new:
+            self._initialise()
+        decode(read_file(self.path(MARKER)), Record, f"The store at {self.root}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.root)!r})"
+
+    def path(self, relative: str) -> str:
+        return f"{self.disk.root}/{relative}"
+
+    def publish(self, files: Mapping[str, bytes], *, flush: bool = True) -> set[str]:
+        """Create each file whole, unless its path is taken, and return the paths that this call created.
+
+        This never waits. A record that points to blobs or artifacts is published inside `writing`.
+        """
+        with self._staging() as staging:
+            staged = {name: self.disk.stage(staging, data) for name, data in files.items()}
+            return self.disk.publish(staging, staged, flush=flush)
+
+    @contextmanager
+    def writing(self) -> Iterator[str]:
+        """Keep gc and `rm` away from a write of several steps. It may be nested, and gives a folder for staging."""
+        with self._lock:
+            if self._lease is None:
+                self._lease = self._turn.enter_context(writers_turn(self.disk))
+            self._writers += 1
+            staging = self._lease.folder
+        try:
+            with explaining_loss(staging):
+                yield staging
+        finally:
+            with self._lock:
+                self._writers -= 1
+                if not self._writers:
+                    self._lease = None
+                    self._turn.close()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A private, empty folder on the store's file system. gc leaves it alone until its holder has died."""
+        with hold(self.disk, "scratch") as lease:
+            folder = unique_path(lease.folder)
+            self.disk.make_private_folder(folder)
+            yield Path(folder)
+
+    def open_log(self, relative: str) -> BinaryIO:
+        """Open a mutable file for appending, unbuffered. It is made if need be, and the store's group can read it."""
+        if not os.path.exists(self.path(relative)):
+            with self._staging() as staging:
+                empty = self.disk.stage(staging, b"")
+                os.chmod(empty, self.disk.log_mode)
+                self.disk.publish(staging, {relative: empty}, flush=False)
+        return open(self.path(relative), "ab", buffering=0)
+
+    @contextmanager
+    def _staging(self) -> Iterator[str]:
+        # Inside `writing`, files must leave from the writer's lease, so that losing the lease stops them.
+        if self._lease is not None:
+            with self.writing() as staging:
+                yield staging
+        else:
+            with hold(self.disk, "scratch") as lease:
+                yield lease.folder
+
+    def _make_root(self, create: bool) -> None:
+        if not create:
+            raise BadInputError(
+                f"There is no store at {self.root}",
+                hint="`artstore add` and `artstore prepare` make one. Name another with --store or ARTSTORE_DIR.",
+            )
+        with suppress(FileExistsError):
+            self.root.mkdir(parents=True)
+        is_vacant = self.root.is_dir() and all(map(_BEFORE_MARKER.fullmatch, list_folder(str(self.root))))
+        if not is_vacant and not (self.root / MARKER).exists():  # another process may have made it meanwhile
+            raise BadInputError(f"{self.root} is not a store, and is not empty", hint="Name a new or empty folder.")
+
+    def _initialise(self) -> None:
+        ignore = {".gitignore": b"*\n"}
+        self.publish(ignore)
+        if self.publish(ignore, flush=False):
+            raise unfit(self.disk.root, "lets one file silently replace another")
+        with suppress(PermissionError):  # a parent that may be entered but not read
+            flush_each([str(self.root.parent)])
+        self.publish({MARKER: encode(Record())})
+
+
+def _nearest() -> Path:
+    candidates = [folder / DEFAULT_FOLDER for folder in (Path.cwd(), *Path.cwd().parents)]
+    return next(filter(os.path.isdir, candidates), candidates[0])
