@@ -16,11 +16,11 @@ from manifests.artifact import Kind
 from manifests.errors import BadInputError
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_BUFFER = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask|running_(mean|var)|num_batches_tracked)$")
+_BUFFER = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask)$")
 _CAUSAL_MASK = re.compile(r"(^|\.)(attn|attention|crossattention)\.bias$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|head|output)\.weight$")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_MODEL_SUFFIXES = (layout.SAFETENSORS, ".bin", ".json", *layout.TORCH_SUFFIXES)
+_MODEL_SUFFIXES = (*layout.WEIGHT_SUFFIXES, ".json")
 
 
 def describe(files: Mapping[str, Path]) -> tuple[Kind, dict[str, Any]]:
@@ -32,14 +32,12 @@ def describe(files: Mapping[str, Path]) -> tuple[Kind, dict[str, Any]]:
             folders[folder][name] = file
     top = folders.pop("", {})
     for folder, inner in folders.items():
-        try:
+        with layout.about(f"In {folder}"):
             read_tensors(inner, _weights(inner))
-        except BadInputError as error:
-            raise BadInputError(f"In {folder}: {error.message}", hint=error.hint) from None
 
     lone = len(files) == 1
     weights = [name for name in top if _is_weights(name)] if lone else _weights(top)
-    tensors = read_tensors(top, weights, lone=lone)
+    tensors = read_tensors(top, weights)
     if layout.adapter_weights(top):
         return "adapter", _adapter_facts(layout.read_json(top, layout.ADAPTER_CONFIG)) | _weight_facts(tensors)
     if not weights or (lone and layout.SHARD.fullmatch(weights[0])):
@@ -50,10 +48,8 @@ def describe(files: Mapping[str, Path]) -> tuple[Kind, dict[str, Any]]:
     return "checkpoint", _architecture(config) | _weight_facts(tensors, config.get("tie_word_embeddings") is not False)
 
 
-def read_tensors(files: Mapping[str, Path], weights: Sequence[str], *, lone: bool = False) -> dict[str, Tensor]:
-    """The tensors in the safetensors among `weights`, once every one of those files is known to be there and whole."""
-    if not lone:
-        _require_shards(files, weights)
+def read_tensors(files: Mapping[str, Path], weights: Sequence[str]) -> dict[str, Tensor]:
+    """The tensors in the safetensors among `weights`, once each of those files is known to be whole."""
     tensors: dict[str, Tensor] = {}
     for name in weights:
         if name.endswith(layout.SAFETENSORS):
@@ -61,6 +57,19 @@ def read_tensors(files: Mapping[str, Path], weights: Sequence[str], *, lone: boo
         else:
             require_not_pointer(files[name], name)
     return tensors
+
+
+def whole_set(files: Mapping[str, Path], weights: Sequence[str]) -> list[str]:
+    """`weights` without shards that an earlier save left behind. A missing shard is refused."""
+    indexes = [name for name in weights if name.endswith(layout.INDEX)]
+    shards = _indexed_shards(files, indexes[0]) if indexes else _numbered_shards(weights)
+    if missing := sorted(shards - files.keys()):
+        others = f", and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        raise BadInputError(
+            f"The checkpoint is missing the shard {missing[0]}{others}",
+            hint="Copy or download the whole folder again. If it is still being saved, wait for that to end.",
+        )
+    return sorted([*indexes, *shards] if indexes else weights)
 
 
 def is_buffer(name: str, shape: Sequence[int]) -> bool:
@@ -74,30 +83,24 @@ def _is_weights(name: str) -> bool:
 
 def _weights(files: Mapping[str, Path]) -> list[str]:
     """A clone of a Hub repository may hold pointers for the formats that it does not use, so one format is judged."""
-    standard = layout.adapter_weights(files) + layout.checkpoint_weights(files)
-    return standard or [name for name in files if _is_weights(name)]
+    standard = whole_set(files, layout.adapter_weights(files)) + whole_set(files, layout.checkpoint_weights(files))
+    return standard or whole_set(files, [name for name in files if _is_weights(name)])
 
 
-def _require_shards(files: Mapping[str, Path], weights: Sequence[str]) -> None:
-    expected: set[str] = set()
-    for name in weights:
-        if name.endswith(layout.INDEX):
-            weight_map = layout.read_json(files, name).get("weight_map")
-            if not isinstance(weight_map, dict) or not weight_map:
-                raise BadInputError(f"{name} lists no tensors under weight_map", hint="Save the model again.")
-            expected.update(map(str, weight_map.values()))
-    if not expected:
-        series = {shard.group("stem", "total", "suffix") for shard in map(layout.SHARD.fullmatch, weights) if shard}
-        for stem, total, suffix in series:
-            # Numbering starts at 0 in some repositories and at 1 in most, so neither end proves a gap alone.
-            first = 0 if f"{stem}-00000-of-{total}{suffix}" in files else 1
-            expected.update(f"{stem}-{number:05}-of-{total}{suffix}" for number in range(first, first + int(total)))
-    if missing := sorted(expected - files.keys()):
-        others = f", and {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        raise BadInputError(
-            f"The checkpoint is missing the shard {missing[0]}{others}",
-            hint="Copy or download the whole folder again. If it is still being saved, wait for that to end.",
-        )
+def _indexed_shards(files: Mapping[str, Path], index: str) -> set[str]:
+    weight_map = layout.read_json(files, index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise BadInputError(f"{index} lists no tensors under weight_map", hint="Save the model again.")
+    return set(map(str, weight_map.values()))
+
+
+def _numbered_shards(weights: Sequence[str]) -> set[str]:
+    shards: set[str] = set()
+    series = {shard.group("stem", "total", "suffix") for shard in map(layout.SHARD.fullmatch, weights) if shard}
+    for stem, total, suffix in series:
+        first = 0 if f"{stem}-00000-of-{total}{suffix}" in weights else 1
+        shards.update(f"{stem}-{number:05}-of-{total}{suffix}" for number in range(first, first + int(total)))
+    return shards
 
 
 def _architecture(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""Safetensors files, read with neither numpy nor torch.
+"""Safetensors files, read and written with neither numpy nor torch.
 
 A header is returned only when its tensors account for every byte of the file, so a truncated file never gets past it.
 """
 
 import hashlib
 import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,14 +34,28 @@ class Tensor:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    def blocks(self, size: int = _BLOCK) -> Iterator[bytes]:
+        with self.file.open("rb") as stream:
+            stream.seek(self.start)
+            for position in range(self.start, self.stop, size):
+                yield stream.read(min(size, self.stop - position))
+
     def checksum(self) -> bytes:
         """A hash of the tensor's bytes, read in bounded memory."""
         hasher = hashlib.sha256()
-        with self.file.open("rb") as stream:
-            stream.seek(self.start)
-            for position in range(self.start, self.stop, _BLOCK):
-                hasher.update(stream.read(min(_BLOCK, self.stop - position)))
+        for block in self.blocks():
+            hasher.update(block)
         return hasher.digest()
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A tensor to write, whose bytes are asked for only when its turn comes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    blocks: Callable[[], Iterable[bytes | memoryview]]
 
 
 class _Entry(msgspec.Struct):
@@ -67,6 +82,23 @@ def read_header(file: Path, name: str) -> dict[str, Tensor]:
     }
     _require_filled(tensors, data_start, size, name)
     return tensors
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Planned]) -> None:
+    """Write a safetensors file a block at a time. Its bytes depend on the tensors alone, not on a library's version."""
+    # The widest elements go first, so that every tensor starts at a multiple of its element's size.
+    order = sorted(tensors, key=lambda name: (-tensors[name].size // max(math.prod(tensors[name].shape), 1), name))
+    fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in order:
+        start, end = end, end + tensors[name].size
+        fields[name] = _Entry(tensors[name].dtype, tensors[name].shape, (start, end))
+    header = msgspec.json.encode(fields)
+    header += b" " * (-len(header) % _LENGTH_BYTES)
+    with file.open("xb") as stream:
+        stream.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        for name in order:
+            stream.writelines(tensors[name].blocks())
 
 
 def require_not_pointer(file: Path, name: str) -> None:

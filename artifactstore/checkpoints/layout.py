@@ -1,13 +1,13 @@
-"""Which files of a folder make up a model, judged by their names alone, so that no other is read or downloaded."""
+"""The files of a model. Which ones count is judged by name alone, so that no other is read or downloaded."""
 
+import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from manifests.errors import BadInputError
+from manifests.errors import ArtstoreError, BadInputError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -18,12 +18,14 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SAFETENSORS = ".safetensors"
 INDEX = ".index.json"
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
+WEIGHT_SUFFIXES = (SAFETENSORS, ".bin", *TORCH_SUFFIXES)
 
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<total>\d{5})(?P<suffix>\.safetensors|\.bin)")
 
 # In the order in which transformers and peft look for them.
 _CHECKPOINT_FORMS = (("model", SAFETENSORS), ("pytorch_model", ".bin"))
 _ADAPTER_FORMS = (("adapter_model", SAFETENSORS), ("adapter_model", ".bin"))
+_TRAINING_STATE = re.compile("optim|scheduler|scaler|rng_state|random_states|training_args|adapter_model")
 _TOKENIZER = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template|tekken)\.json"
     r"|(merges|vocab)\.txt|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model"
@@ -34,6 +36,14 @@ _TOKENIZER = re.compile(
 def checkpoint_weights(names: Collection[str]) -> list[str]:
     """The weight files that transformers would load, with their index if they are shards."""
     return _first_form(names, _CHECKPOINT_FORMS)
+
+
+def weight_candidates(names: Collection[str]) -> list[str]:
+    """The standard weight files, or else those at the top that may be weights under a name of the user's own."""
+    if standard := checkpoint_weights(names):
+        return standard
+    found = [name for name in names if "/" not in name and name.endswith(WEIGHT_SUFFIXES)]
+    return found if len(names) == 1 else [name for name in found if not _TRAINING_STATE.match(name)]
 
 
 def adapter_weights(names: Collection[str]) -> list[str]:
@@ -49,9 +59,26 @@ def read_json(files: Mapping[str, Path], name: str) -> dict[str, Any]:
     if name not in files:
         return {}
     try:
-        return msgspec.json.decode(files[name].read_text(encoding="utf-8-sig"), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadInputError(f"{name} is not a JSON object: {error}", hint="Mend it, or save the model again.") from None
+        # The standard library, as in transformers, since some configurations hold `Infinity`.
+        value = json.loads(files[name].read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"{name} is not valid JSON: {error}", hint="Mend it, or save it again.") from None
+    if not isinstance(value, dict):
+        raise BadInputError(f"{name} is not a JSON object", hint="Mend it, or save it again.")
+    return value
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True, default=str).encode() + b"\n"
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Say which of several models or folders an error is about."""
+    try:
+        yield
+    except ArtstoreError as error:
+        raise type(error)(f"{subject}: {error.message}", error.hint) from None
 
 
 def _first_form(names: Collection[str], forms: tuple[tuple[str, str], ...]) -> list[str]:

@@ -1,0 +1,59 @@
+"""What the store knows about weights, looked up by their blobs, so that it holds however a recipe names them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from artifactstore.checkpoints import layout
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.core import ArtifactStore
+from manifests.artifact import Note
+from manifests.digest import Digest
+
+
+class Catalogue:
+    """One reading of the store's notes, shared by all the models of a recipe."""
+
+    def __init__(self, store: ArtifactStore) -> None:
+        self._store = store
+
+    def training_slices(self, artifacts: Iterable[Artifact]) -> set[Digest]:
+        """The slices among the ancestors of these weights, and of whatever else holds the same weights."""
+        slices: set[Digest] = set()
+        seen: set[Digest] = set()
+        waiting = list(artifacts)
+        while waiting:
+            artifact = waiting.pop()
+            parents = {parent for holder in (artifact, *self._holders(artifact)) for parent in holder.parents}
+            for parent in map(self._store.resolve, parents - seen):
+                if any(note.kind == "slice" for note in parent.notes):
+                    slices.add(parent.digest)
+                elif parent.kind not in ("tokens", "result"):
+                    waiting.append(parent)
+            seen |= parents
+        return slices
+
+    def notes_made_from(self, parent: Artifact) -> Iterator[Note]:
+        return (note for artifact in self._derived for note in artifact.notes if parent.digest in note.parents)
+
+    @cached_property
+    def _derived(self) -> list[Artifact]:
+        kinds = ("checkpoint", "adapter", "files")
+        return [artifact for artifact in self._store.ls() if artifact.kind in kinds and artifact.parents]
+
+    @cached_property
+    def _by_blob(self) -> dict[Digest, dict[Digest, Artifact]]:
+        holders: defaultdict[Digest, dict[Digest, Artifact]] = defaultdict(dict)
+        for artifact in self._derived:
+            for entry in artifact.manifest.files:
+                holders[entry.digest][artifact.digest] = artifact
+        return holders
+
+    def _holders(self, artifact: Artifact) -> list[Artifact]:
+        """The artifacts that hold all of this one's weight files, at any path."""
+        blobs = {entry.path: entry.digest for entry in artifact.manifest.files}
+        weights = layout.adapter_weights(blobs) or layout.weight_candidates(blobs)
+        holders = [self._by_blob.get(blobs[name], {}) for name in weights if not name.endswith(layout.INDEX)]
+        if not holders:
+            return []
+        return [holder for digest, holder in holders[0].items() if all(digest in others for others in holders)]

@@ -1,0 +1,142 @@
+"""Checkpoints and adapters in the one form that a spec binds: a folder of safetensors that the libraries can load.
+
+That form depends on the selected files' bytes alone, so a folder, a stored name and the Hub give the same digest.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from artifactstore.checkpoints import layout
+from artifactstore.checkpoints.architecture import WRAPPERS, require_built_in
+from artifactstore.checkpoints.catalogue import Catalogue
+from artifactstore.checkpoints.describe import describe, read_tensors, whole_set
+from artifactstore.checkpoints.evidence import recorded_hashes
+from artifactstore.checkpoints.finding import checked_files, json_entry
+from artifactstore.checkpoints.header import Tensor
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.core import ArtifactStore
+from manifests.artifact import Entry, Kind
+from manifests.digest import Digest, digest_of
+from manifests.errors import BadInputError, IntegrityError
+
+_CONVERTER = 1  # goes up when the same input would convert to other bytes
+
+
+@dataclass(frozen=True)
+class Standard:
+    artifact: Artifact
+    original: Artifact  # the selected files as they came
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    facts: dict[str, Any]
+    recorded: dict[str, str]  # hashes of what it was trained with
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a recipe adds to a checkpoint's own files."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer: Sequence[Entry] = ()
+    as_saved: bool = False  # keep the tensors' own layout, for a loader or for averaging
+
+
+class Standardiser:
+    def __init__(self, store: ArtifactStore) -> None:
+        self._store = store
+        self.catalogue = Catalogue(store)
+
+    def checkpoint(self, original: Artifact, extras: Extras) -> Standard:
+        files = checked_files(self._store, original)
+        entries = {entry.path: entry for entry in original.manifest.files}
+        weights = whole_set(files, layout.weight_candidates(files))
+        config = layout.read_json(files, layout.CONFIG) | dict(extras.config)
+        beside = [entry for name, entry in entries.items() if name == layout.GENERATION_CONFIG]
+        beside += extras.tokenizer or [entries[name] for name in layout.tokenizer_files(entries)]
+
+        if _needs_conversion(read_tensors(files, weights), config, extras.as_saved):
+            converted, known = self._converted(original, "checkpoint", weights, config, extras.as_saved)
+            return self._stored(original, [*converted, *beside], known)
+        if not extras.as_saved:
+            require_built_in(config)
+        unchanged = layout.CONFIG in entries and not extras.config
+        beside.append(entries[layout.CONFIG] if unchanged else json_entry(self._store, layout.CONFIG, config))
+        named = _under_standard_names([entries[name] for name in weights])
+        return self._stored(original, [*named, *beside], {})
+
+    def adapter(self, original: Artifact) -> Standard:
+        entries = list(original.manifest.files)
+        weights = layout.adapter_weights([entry.path for entry in entries])
+        if weights != [layout.ADAPTER_WEIGHTS]:
+            converted, _ = self._converted(original, "adapter", weights, {}, as_saved=True)
+            entries = [*converted, *(entry for entry in entries if entry.path not in weights)]
+        return self._stored(original, entries, {})
+
+    def _stored(self, original: Artifact, entries: Sequence[Entry], known: Mapping[str, Any]) -> Standard:
+        """`known` is what a conversion learnt that its output does not show."""
+        files = {entry.path: self._store.blob_path(entry.digest) for entry in entries}
+        kind, facts = describe(files)
+        if "parameters" not in facts:
+            raise BadInputError("The weights file holds no parameters", hint="Save the model again.")
+        facts["parameters"] = min(facts["parameters"], known.get("parameters", facts["parameters"]))
+        artifact = original
+        if set(entries) != set(original.manifest.files):
+            artifact = self._store.compose(entries, parents=[original], kind=kind, facts=facts)
+        config = layout.read_json(files, layout.ADAPTER_CONFIG if kind == "adapter" else layout.CONFIG)
+        tensors = read_tensors(files, [name for name in files if name.endswith(layout.SAFETENSORS)])
+        recorded = recorded_hashes(config) | known.get("recorded", {})
+        return Standard(artifact, original, config, tensors, facts, recorded)
+
+    def _converted(
+        self, original: Artifact, kind: Kind, weights: Sequence[str], config: Mapping[str, Any], as_saved: bool
+    ) -> tuple[Sequence[Entry], dict[str, Any]]:
+        key = digest_of(layout.to_json([_CONVERTER, config, as_saved]))
+        if earlier := self._earlier_conversion(original, key):
+            return earlier
+        from artifactstore.checkpoints.convert import convert
+
+        with self._store.view(original.digest) as view, self._store.scratch() as work:
+            view.verify()
+            files = {name: view.folder / name for name in weights}
+            target = work / (layout.ADAPTER_WEIGHTS if kind == "adapter" else layout.WEIGHTS)
+            done = convert(files, config, target, as_saved=as_saved)
+            view.require_unchanged()
+            if kind == "checkpoint":
+                (work / layout.CONFIG).write_bytes(layout.to_json(done.config))
+            facts = {"conversion": key, "parameters": done.parameters, "recorded": done.recorded}
+            return self._store.add(work, parents=[original], kind=kind, facts=facts).manifest.files, facts
+
+    def _earlier_conversion(self, original: Artifact, key: Digest) -> tuple[Sequence[Entry], dict[str, Any]] | None:
+        for note in self.catalogue.notes_made_from(original):
+            if note.facts.get("conversion") == key:
+                # Converting again gives the same bytes, and so mends a damaged copy.
+                with suppress(IntegrityError):
+                    artifact = self._store.resolve(note.artifact)
+                    checked_files(self._store, artifact)
+                    return artifact.manifest.files, note.facts
+        return None
+
+
+def _needs_conversion(tensors: Mapping[str, Tensor], config: Mapping[str, Any], as_saved: bool) -> bool:
+    """Pickles do, which show no tensors here, and so do safetensors that transformers would misread."""
+    if all(map(WRAPPERS.match, tensors)) or any("_orig_mod." in name for name in tensors):
+        return True
+    attention = [tensor.shape for name, tensor in tensors.items() if name.endswith("h.0.attn.c_attn.weight")]
+    if as_saved or not attention:
+        return False
+    is_nanogpt = attention[0][0] == 3 * attention[0][-1]
+    return "model_type" not in config or (config["model_type"] == "gpt2" and is_nanogpt)
+
+
+def _under_standard_names(weights: Sequence[Entry]) -> Sequence[Entry]:
+    if any(entry.path == layout.WEIGHTS_INDEX for entry in weights):
+        return weights
+    if len(weights) > 1:
+        raise BadInputError(
+            f"The shards have no {layout.WEIGHTS_INDEX}", hint="Copy or download it from where they came from."
+        )
+    return [replace(weights[0], path=layout.WEIGHTS)]
