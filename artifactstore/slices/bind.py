@@ -1,6 +1,5 @@
 """Store the rows that a recipe describes. A slice is stored only once every check on it has passed."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from artifactstore.slices.source_rows import source_rows
 from artifactstore.slices.stored import write_rows
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
-from manifests.digest import Digest, from_hex
+from manifests.digest import Digest
 from manifests.errors import BadInputError
 from manifests.rows import ROWS_FILE, Row
 from manifests.spec import Cell, Slice
@@ -47,8 +46,7 @@ def bind_slice(
 
         role = recipe.role or next((used.facts["role"] for used in finder.used if "role" in used.facts), None)
         facts = {"rows": rows} | ({"role": role} if role and store_as else {})
-        origins = [*parents, *_other_than(file, finder.used)]
-        artifact = store.add(file, name=store_as, parents=origins, kind="slice", facts=facts)
+        artifact = store.add(file, name=store_as, parents=[*parents, *finder.used], kind="slice", facts=facts)
     return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out)
 
 
@@ -71,15 +69,6 @@ def _rows(
     probes = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross
     from_probes = [column for column in keep if column not in recipe.keep]
     return cross(rows_of(recipe, (), left_out), rows_of(probes, from_probes, Counter()), work)
-
-
-def _other_than(file: Path, sources: Sequence[Artifact]) -> list[Artifact]:
-    """A stored slice that is taken whole is the same artifact, and so not its own parent."""
-    if not sources:
-        return []
-    with file.open("rb") as rows:
-        itself = [(ROWS_FILE, from_hex(hashlib.file_digest(rows, "sha256").hexdigest()))]
-    return [used for used in sources if [(entry.path, entry.digest) for entry in used.manifest.files] != itself]
 
 
 def _require_count(what: str, noun: str, found: int, expected: int | None, detail: str = "") -> None:

@@ -58,12 +58,7 @@ class Columns:
         return Row(name, group, **fields)
 
     def _kept(self, value: Any) -> Any:
-        if not self.typed and isinstance(value, str):
-            value = _typed(value)
-        try:
-            return msgspec.json.decode(msgspec.json.encode(value))
-        except (TypeError, ValueError, msgspec.MsgspecError) as error:
-            raise BadInputError(f"a kept value has no JSON form ({error})", hint="Take it out of `keep`.") from None
+        return _plain(value if self.typed or value is None else _typed(value))
 
 
 def as_messages(row: Row) -> tuple[dict[str, Any], ...]:
@@ -121,6 +116,14 @@ def _wrong(column: str, value: Any, wanted: str, hint: str = "") -> BadInputErro
     )
 
 
+def _plain(value: Any) -> Any:
+    """A value as it will be read back from JSON, where a date is text and NaN is null."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value))
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise BadInputError(f"a value has no JSON form ({error})", hint="Correct the row.") from None
+
+
 def _typed(cell: str) -> Any:
     """What a table's cell stands for: a number, a truth value, a list, nothing, or else its text."""
     try:
@@ -164,7 +167,7 @@ def _messages(value: Any, column: str) -> tuple[dict[str, Any], ...]:
 
 def _message(turn: dict[str, Any], column: str) -> dict[str, Any]:
     # Parquet gives every message each key that any message has, as null.
-    message = {key: value for key, value in turn.items() if value is not None}
+    message = {key: value for key, value in _plain(turn).items() if value is not None}
     if "content" not in turn and "tool_calls" not in turn:
         raise _wrong(column, turn, "a list of messages that each have `content`")
     content = turn.get("content")

@@ -32,8 +32,9 @@ class Finder:
     used: list[Artifact] = field(default_factory=list)  # which become the slice's parents
 
     def stored(self, source: str) -> Artifact | None:
+        """The artifact that a source names as a whole, if it does."""
         ref = sources.stored_ref(source)
-        if ref is None:
+        if ref is None or _WILDCARD.search(ref):
             return None
         self.used.append(self.store.resolve(ref))
         return self.used[-1]

@@ -148,10 +148,9 @@ def _tokenizer_folder(store: ArtifactStore, source: str | None) -> Iterator[Path
     else:
         artifact = store.resolve(sources.stored_ref(source) or source)
     with store.view(artifact.digest) as view:
-        # Only these files are read, so the weights beside them are not hashed.
+        # Opening a file checks it. The weights beside these are not read, so they are not hashed.
         for path in _tokenizer_files([entry.path for entry in artifact.manifest.files]):
-            with artifact.open(path) as checked:
-                checked.read()
+            artifact.open(path).close()
         yield view.folder
 
 

@@ -114,9 +114,7 @@ class Tokenizers:
         files = _files(folder, TOKENIZER_FILES)
         if not _files(folder, (*_VOCABULARIES, "tokenizer_config.json")):
             return None
-        config = read_json(config_folder / "config.json")
-        kind = [config.get("model_type"), config.get("tokenizer_class")]
-        return fingerprint([kind, {file.name: self._digest(file) for file in files}])
+        return fingerprint([_class_settings(config_folder), {file.name: self._digest(file) for file in files}])
 
     def _digest(self, file: Path) -> Digest:
         # The copies in a fleet's folders are links to one blob.
@@ -138,11 +136,16 @@ def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
+def _class_settings(folder: Path) -> dict[str, Any]:
+    """The part of a model's config from which transformers picks the tokenizer's class."""
+    config = read_json(folder / "config.json")
+    return {key: config[key] for key in ("model_type", "model_name", "tokenizer_class") if key in config}
+
+
 def _load(folder: Path, config_folder: Path, name: str) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
-    config = read_json(config_folder / "config.json")
-    known = PreTrainedConfig(**{key: config[key] for key in ("model_type", "tokenizer_class") if key in config})
+    known = PreTrainedConfig(**_class_settings(config_folder))
     hint = "Save it with `tokenizer.save_pretrained`, or name another with the model's `tokenizer` key."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False, local_files_only=True)

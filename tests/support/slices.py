@@ -1,0 +1,42 @@
+"""Slices made from files in the test's folder, with a recipe's own keys."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from artifactstore.slices.bind import bind_slice
+from artifactstore.slices.recipe import SliceRecipe
+from artifactstore.slices.stored import read_rows
+from manifests.errors import BadInputError
+
+
+def write_jsonl(name, rows):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def write_texts(name, texts):
+    return write_jsonl(name, [{"text": text} for text in texts])
+
+
+def make_slice(store, source, *, name="data", training=(), **keys):
+    recipe = msgspec.convert({"source": source, **keys}, SliceRecipe)
+    return bind_slice(store, name, recipe, Path(), training=training)
+
+
+def slice_rows(store, source, **keys):
+    return list(read_rows(store.resolve(make_slice(store, source, **keys).artifact)))
+
+
+def slice_texts(store, source, **keys):
+    return [row.text for row in slice_rows(store, source, **keys)]
+
+
+def refusal(store, source, **keys):
+    """The message and hint with which a slice is refused."""
+    with pytest.raises(BadInputError) as refused:
+        make_slice(store, source, **keys)
+    return f"{refused.value.message}\n{refused.value.hint}"
