@@ -1,0 +1,95 @@
+"""Confirming that a commit holds the bytes that it should.
+
+A file counts only by a hash that the server derived itself, or by being read back. The SHA-256 of a large file is
+merely its uploader's word, so it can refute a file but never confirm one.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from artifactstore.hub import known
+from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hashes
+from artifactstore.hub.parcel import Parcel
+from artifactstore.hub.remote import Remote, side_by_side
+from artifactstore.progress import Advance, track
+from artifactstore.store.core import ArtifactStore
+from manifests.digest import Digest, from_hex
+from manifests.errors import IntegrityError
+
+Method = Literal["git blob id", "Xet hash", "read back"]
+
+WORTH_REMEMBERING = 8 * 2**20
+
+
+class Confirmer:
+    """Confirms parcels at one commit after another, and does the work for each remote file only once."""
+
+    def __init__(self, store: ArtifactStore, remote: Remote, *, deep: bool) -> None:
+        self._store, self._remote, self._deep = store, remote, deep
+        self._confirmed: dict[RemoteFile, Method] = {}
+        self.xet_hashes: dict[Digest, str] = {}  # of local files that are known to be intact
+
+    def confirm(self, commit: str, parcels: Sequence[Parcel]) -> dict[str, Method]:
+        """How each parcel that is at `commit` was confirmed, by path. Other bytes at its path are an error."""
+        there = self._remote.look_up(commit, [parcel.path for parcel in parcels])
+        pairs = [(parcel, there[parcel.path]) for parcel in parcels if parcel.path in there]
+        new = [(parcel, file) for parcel, file in pairs if file not in self._confirmed]
+        for parcel, file in new:
+            if (file.type, file.size, file.declared or parcel.digest) != ("file", parcel.size, parcel.digest):
+                raise self._differs(parcel, "its type, size or SHA-256")
+        with track("Verifying", sum(parcel.size for parcel, _ in new), "bytes") as advance:
+            self._compare_xet_hashes([pair for pair in new if self._method(*pair) == "Xet hash"], advance)
+            for parcel, file in new:
+                if self._method(parcel, file) == "git blob id":
+                    self._compare_git_id(parcel, file, advance)
+            unhashed = [pair for pair in new if self._method(*pair) == "read back"]
+            side_by_side(lambda pair: self._read_back(commit, *pair, advance), unhashed)
+        self._confirmed |= {file: self._method(parcel, file) for parcel, file in new}
+        return {parcel.path: self._confirmed[file] for parcel, file in pairs}
+
+    def _method(self, parcel: Parcel, file: RemoteFile) -> Method:
+        if self._deep:
+            return "read back"
+        if file.in_git:
+            return "git blob id"
+        return "Xet hash" if file.xet_hash and isinstance(parcel.source, Path) and can_hash_xet() else "read back"
+
+    def _compare_git_id(self, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
+        if git_id(parcel.read(), like=file.oid) != file.oid:
+            raise self._differs(parcel, "its git blob id")
+        advance(parcel.size)
+
+    def _compare_xet_hashes(self, pairs: Sequence[tuple[Parcel, RemoteFile]], advance: Advance) -> None:
+        def compare(pair: tuple[Parcel, RemoteFile]) -> None:
+            parcel, file = pair
+            if self._local_xet_hash(parcel, str(file.xet_hash)) != file.xet_hash:
+                raise self._differs(parcel, "its Xet hash")
+            advance(parcel.size)
+
+        side_by_side(compare, pairs)
+        large = {str(file.xet_hash): parcel.digest for parcel, file in pairs if parcel.size >= WORTH_REMEMBERING}
+        known.remember(self._store, large)
+
+    def _local_xet_hash(self, parcel: Parcel, expected: str) -> str:
+        if parcel.digest not in self.xet_hashes:
+            if known.recall(self._store, expected) == parcel.digest:
+                return expected
+            parcel.require_intact()
+            (self.xet_hashes[parcel.digest],) = xet_hashes([Path(str(parcel.source))])
+        return self.xet_hashes[parcel.digest]
+
+    def _read_back(self, commit: str, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
+        hasher = hashlib.sha256()
+        for piece in self._remote.read(commit, file):
+            hasher.update(piece)
+            advance(len(piece))
+        if from_hex(hasher.hexdigest()) != parcel.digest:
+            raise self._differs(parcel, "what was read back")
+
+    def _differs(self, parcel: Parcel, evidence: str) -> IntegrityError:
+        return IntegrityError(
+            f"{self._remote.address.repo} holds other bytes at {parcel.path} ({parcel.owner}), going by {evidence}",
+            hint="Nothing on the Hub is ever overwritten. Keep this store, and push to another repo or folder.",
+        )

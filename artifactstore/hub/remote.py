@@ -1,0 +1,140 @@
+"""Reading a repo: its head, its tree and its files. Every request has a time limit and bounded retries.
+
+Nothing here checks content. The callers hash what they read.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cached_property
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
+
+from artifactstore.hub.address import Address
+from artifactstore.hub.hashes import RemoteFile, can_hash_xet
+from artifactstore.hub.retries import FAILURES, NoSuchPathError, NotOnHubError, NotYetError, Patience, timeout
+from manifests.errors import ArtstoreError, IntegrityError
+
+PATHS_A_REQUEST = 1_000
+CONNECTIONS = 8
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Head(msgspec.Struct, frozen=True):
+    sha: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40,64}$")]
+    private: bool = False
+
+
+class Remote:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.patience = Patience(address)
+        self._api = f"{constants.ENDPOINT}/api/{address.repo_type}s/{address.repo}"
+        self._headers = build_hf_headers(library_name="artstore")
+
+    def head(self) -> Head:
+        url = f"{self._api}/revision/{quote(self.address.revision, safe='')}"
+        return self._parse(self._ask("GET", url, params={"expand": ["sha", "private"]}), Head)
+
+    def find_head(self) -> Head | None:
+        with suppress(NotOnHubError):
+            return self.head()
+        return None
+
+    def tree(self, commit: str, folder: str, *, recursive: bool) -> list[RemoteFile]:
+        """What lies in a folder, which is nothing if there is no such folder."""
+        url = f"{self._api}/tree/{commit}{'/' if folder else ''}{quote(folder, safe='')}"
+        try:
+            reply = self._ask("GET", url, params={"recursive": recursive})
+        except NoSuchPathError:
+            return []
+        found = self._parse(reply, list[RemoteFile])
+        while "next" in reply.links:
+            # Only the cursor is taken, so that a mirror's link cannot send the token to another host.
+            reply = self._ask("GET", url, params=httpx.URL(reply.links["next"]["url"]).params)
+            found += self._parse(reply, list[RemoteFile])
+        return found
+
+    def look_up(self, commit: str, paths: Sequence[str]) -> dict[str, RemoteFile]:
+        """Whichever of exactly these paths exist, so that the cost does not grow with the repo."""
+
+        def ask(start: int) -> list[RemoteFile]:
+            form = {"paths": list(paths[start : start + PATHS_A_REQUEST])}
+            return self._parse(self._ask("POST", f"{self._api}/paths-info/{commit}", data=form), list[RemoteFile])
+
+        pages = side_by_side(ask, range(0, len(paths), PATHS_A_REQUEST))
+        return {file.path: file for page in pages for file in page}
+
+    def read(self, commit: str, file: RemoteFile) -> Iterator[bytes]:
+        """A file's bytes from the Hub itself and no cache, going on from where a transfer broke."""
+        done = failures = 0
+        while done < file.size:
+            try:
+                for piece in self._transfer(commit, file, done):
+                    done, failures = done + len(piece), 0
+                    if done > file.size:
+                        raise IntegrityError(f"The Hub sent more of {file.path} than the {file.size:,} bytes it lists")
+                    yield piece
+                if done < file.size:
+                    raise NotYetError(f"{file.path} ended early")
+            except FAILURES as error:
+                failures += 1
+                self.patience.wait_or_raise(error, failures)
+
+    def _transfer(self, commit: str, file: RemoteFile, start: int) -> Iterator[bytes]:
+        if file.xet_hash and not constants.HF_HUB_DISABLE_XET and can_hash_xet():
+            from hf_xet import XetFileInfo
+
+            yield from self._xet.download_stream(XetFileInfo(file.xet_hash, file.size), start=start)
+            return
+        url = f"{constants.ENDPOINT}/{self.address.repo_path}/resolve/{commit}/{quote(file.path)}"
+        headers = self._headers | {"accept-encoding": "identity"} | ({"range": f"bytes={start}-"} if start else {})
+        with get_session().stream("GET", url, headers=headers, timeout=timeout()) as reply:
+            hf_raise_for_status(reply)
+            repeated = 0 if reply.status_code == 206 else start
+            for piece in reply.iter_bytes():
+                if len(piece) > repeated:
+                    yield piece[repeated:]
+                repeated = max(0, repeated - len(piece))
+
+    @cached_property
+    def _xet(self) -> Any:
+        from hf_xet import XetSession
+
+        url = f"{self._api}/xet-read-token/{quote(self.address.revision, safe='')}"
+        return XetSession().new_download_stream_group(token_refresh_url=url, token_refresh_headers=self._headers)
+
+    def _ask(self, method: str, url: str, **content: Any) -> httpx.Response:
+        def send() -> httpx.Response:
+            reply = get_session().request(method, url, headers=self._headers, timeout=timeout(), **content)
+            hf_raise_for_status(reply)
+            return reply
+
+        return self.patience.call(send)
+
+    def _parse(self, reply: httpx.Response, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(reply.content, type=kind)
+        except msgspec.DecodeError as error:
+            raise ArtstoreError(
+                f"The answer about {self.address} is not the Hub's: {error}", hint="Check any proxy and HF_ENDPOINT."
+            ) from None
+
+
+def side_by_side(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Map over a few connections, dropping what has not started once one fails or the user interrupts."""
+    if len(items) < 2:
+        return [action(item) for item in items]
+    pool = ThreadPoolExecutor(CONNECTIONS)
+    try:
+        futures = [pool.submit(copy_context().run, action, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
