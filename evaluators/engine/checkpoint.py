@@ -1,0 +1,164 @@
+"""Builds a checkpoint's model from safetensors alone, and only if every tensor has its place and every place a tensor.
+
+transformers would warn and carry on with random weights. No pickle, remote code or downloaded kernel is ever run.
+"""
+
+import json
+import re
+import sys
+import types
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from artifactstore.text import count
+from evaluators.engine.devices import is_out_of_memory
+from manifests.errors import ArtstoreError, BadInputError
+from manifests.spec import Loader
+
+# Masks and frequencies that older versions of transformers saved, and that a model now makes for itself.
+_OLD_BUFFERS = re.compile(r"(^|\.)((attn|attention)\.(bias|masked_bias|causal_mask)|rotary_emb\.inv_freq)$")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "block_size", "n_ctx")
+_NAMES_SHOWN = 5
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    return config
+
+
+def context_of(module: nn.Module | None, folder: Path) -> int | None:
+    """The most tokens that the model reads at once, if it has a limit. A loader's model may be left out."""
+    known = isinstance(module, transformers.PreTrainedModel)
+    config = module.config.get_text_config() if known else types.SimpleNamespace(**read_config(folder))  # type: ignore[union-attr, operator]
+    limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+@contextmanager
+def open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
+    """Each tensor of a checkpoint or adapter, unread. Read ones are copies: a mapped file would stay in memory."""
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else None
+    with ExitStack() as stack:
+        chosen = [file for file in sorted(folder.glob("*.safetensors")) if names is None or file.name in names]
+        files = [stack.enter_context(safe_open(file, "pt", backend="pread")) for file in chosen]
+        yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+
+
+@contextmanager
+def explained(what: str, hint: str) -> Iterator[None]:
+    """Silence the libraries' warnings, which the checks here replace, and make their failures the user's to read."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (ArtstoreError, OSError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        cause = "\n".join(str(error).strip().splitlines()[:_NAMES_SHOWN])
+        raise BadInputError(f"{what}: {type(error).__name__}: {cause}", hint) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def require_match(what: str, hint: str, **faults: Collection[str]) -> None:
+    """Refuse, naming the tensors under each kind of fault."""
+    lines = []
+    for fault, names in faults.items():
+        if names:
+            more = f", and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+            lines.append(f"{count(len(names), f'{fault} tensor')}: {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}")
+    if lines:
+        raise BadInputError("\n".join([what, *lines]), hint)
+
+
+def _misshapen(name: str, found: Collection[int], wanted: Collection[int]) -> str:
+    return f"{name} (is {list(found)}, should be {list(wanted)})"
+
+
+def load_pretrained(folder: Path, dtype: torch.dtype, device: str) -> Any:
+    """On the device "meta", only the files' headers are read."""
+    hint = "Check that config.json belongs to these weights, and that they are a causal language model's."
+    with explained("transformers cannot load the checkpoint", hint), open_tensors(folder) as tensors:
+        if device == "meta":
+            tensors = {name: torch.empty(tensor.get_shape(), device="meta") for name, tensor in tensors.items()}
+        config = _causal_config(folder)
+        architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if architecture.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()  # the language model within a multimodal one
+        model, report = architecture.from_pretrained(
+            None,  # given the tensors, it opens no file of its own
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            device_map="auto" if device == "cuda" and torch.cuda.device_count() > 1 else device,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,  # so that they are listed, and refused below
+            output_loading_info=True,
+        )
+    require_match(
+        "The checkpoint's tensors do not fit its config.json",
+        hint,
+        missing=report["missing_keys"],
+        unused=[name for name in report["unexpected_keys"] if not _OLD_BUFFERS.search(name)],
+        misshapen=[_misshapen(*fault) for fault in report["mismatched_keys"]],
+    )
+    return model.requires_grad_(False)
+
+
+def _causal_config(folder: Path) -> Any:
+    settings = read_config(folder)
+    kind = settings.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise BadInputError(
+            f"transformers {transformers.__version__} has no causal language model of type `{kind}`",
+            hint='Code that comes with a checkpoint is never run. Name your own with loader = "model.py:build".',
+        )
+    if settings.get("quantization_config"):
+        raise BadInputError("The checkpoint is quantised", hint="Dequantise it, and save it in bfloat16 or float32.")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # A config.json can name kernels to download. With None, transformers picks among its own.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def load_with(loader: Loader, folder: Path, dtype: torch.dtype, device: str) -> nn.Module:
+    """Run the user's approved source. Only `compute` may call this."""
+    hint = f"`{loader.function}(config)` must return a torch module whose tensors are the checkpoint's."
+    # Dataclasses look their module up by name.
+    namespace = sys.modules["artstore_loader"] = types.ModuleType("artstore_loader")
+    with explained("The loader failed", hint):
+        exec(compile(loader.source, "<loader>", "exec", dont_inherit=True), vars(namespace))
+        model: nn.Module = getattr(namespace, loader.function)(read_config(folder))
+        places = model.state_dict(keep_vars=True)
+    with open_tensors(folder) as tensors, torch.no_grad():
+        shapes = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items() if name in places}
+        filled = {id(places[name]) for name in shapes}  # a tied tensor is saved under only one of its names
+        require_match(
+            "The checkpoint's tensors do not fit the loader's model",
+            hint,
+            missing=[name for name, place in places.items() if id(place) not in filled],
+            unused=tensors.keys() - places.keys(),
+            misshapen=[
+                _misshapen(n, shape, places[n].shape) for n, shape in shapes.items() if shape != places[n].shape
+            ],
+        )
+        # Buffers keep their precision, as they do in transformers.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        for name, tensor in tensors.items():
+            places[name].copy_(tensor[...])
+    return model.to(device).eval().requires_grad_(False)

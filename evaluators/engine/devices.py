@@ -1,0 +1,43 @@
+"""What differs between a CPU and a GPU: how much work is done at once, and how numbers get there."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch_tokens: int
+    attention_queries: int  # in one tile of a tree
+    attention_keys: int  # gathered for one call, over all its tiles
+    head_rows: int
+    head_columns: int
+
+
+# A CPU wants each step's output to stay in its cache; a GPU wants few launches.
+_CPU = Sizes(batch_tokens=2048, attention_queries=64, attention_keys=2048, head_rows=1024, head_columns=512)
+_GPU = Sizes(batch_tokens=32_768, attention_queries=256, attention_keys=131_072, head_rows=4096, head_columns=16_384)
+
+
+def sizes_for(device: torch.device) -> Sizes:
+    return _CPU if device.type == "cpu" else _GPU
+
+
+def send(array: npt.ArrayLike, device: torch.device) -> torch.Tensor:
+    """Integers as a tensor on the device. From pinned memory the copy does not wait for the GPU's queued work."""
+    tensor = torch.from_numpy(np.array(array, np.int64))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def wait_for(device: torch.device) -> None:
+    """Wait for the copies to the host, from whichever GPU holds the end of the model."""
+    if device.type == "cuda":
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.synchronize(index)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

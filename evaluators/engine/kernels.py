@@ -1,0 +1,125 @@
+"""The fastest kernels that torch offers for a model's linear layers and activations, put in place and taken out again.
+
+Only a module's `forward` is replaced, so its name, its hooks and any adapter around it go on working. On a CPU the
+products go to oneDNN, which can be twice as fast as torch's default, and a packed weight takes the plain one's place.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+from evaluators.engine.devices import sizes_for
+
+Kernels = Literal["packed oneDNN weights", "oneDNN products", "fused activations"]
+
+# By class name: the function in one step, and oneDNN's name and variant for it.
+_GELU_TANH = (partial(F.gelu, approximate="tanh"), ("gelu", "tanh"))
+_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[str, str]]] = {
+    "NewGELUActivation": _GELU_TANH,
+    "FastGELUActivation": _GELU_TANH,
+    "GELUTanh": _GELU_TANH,
+    "GELUActivation": (F.gelu, ("gelu", "none")),
+    "SiLUActivation": (F.silu, ("swish", "")),
+}
+_NO_ACTIVATION = ("none", "")
+_FEEDS_ACTIVATION = ("c_fc", "dense_h_to_4h", "gate_proj", "fc1")
+
+
+def choices(device: torch.device, dtype: torch.dtype) -> list[Kernels]:
+    """The fastest first."""
+    on_onednn: list[Kernels] = ["packed oneDNN weights", "oneDNN products"]
+    return [*(on_onednn if device.type == "cpu" and _onednn_runs(dtype) else []), "fused activations"]
+
+
+@cache
+def _onednn_runs(dtype: torch.dtype) -> bool:
+    """Builds without oneDNN lack the operator, and processors without half precision refuse it."""
+    try:
+        _product(torch.ones(2, 2, dtype=dtype), torch.ones(2, 2, dtype=dtype), None)
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: tuple[str, str] = _NO_ACTIVATION) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, then[0], [], then[1])
+    return output
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, by the faster way."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    if weight.is_cpu and _onednn_runs(dtype):
+        return _product(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+    return F.linear(inputs.to(weight.dtype), weight, bias)
+
+
+def install(model: nn.Module, kernels: Kernels, autocast: torch.dtype | None, head: nn.Module | None) -> ExitStack:
+    """Closing what this returns gives back the model exactly as it was."""
+    undo = ExitStack()
+    # The head is cut into tiles, and its weight is often the embedding's too.
+    skipped = set(head.modules()) if head else set()
+    layers = {}
+    for module in model.modules():
+        if kernels != "fused activations" and type(module) in (nn.Linear, Conv1D) and module not in skipped:
+            layers[module] = _Linear(module, autocast, undo, pack=kernels == "packed oneDNN weights")
+    for parent in model.modules():
+        children = dict(parent.named_children())
+        activations = [child for child in children.values() if type(child).__name__ in _ACTIVATIONS]
+        feeder = next((layers.get(children[name]) for name in _FEEDS_ACTIVATION if name in children), None)
+        for activation in activations:
+            if feeder and len(activations) == 1:
+                feeder.activation = activation
+                _replace_forward(activation, feeder.activate, undo)
+            else:
+                _replace_forward(activation, _ACTIVATIONS[type(activation).__name__][0], undo)
+    return undo
+
+
+def _replace_forward(module: nn.Module, forward: Callable[[Tensor], Tensor], undo: ExitStack) -> None:
+    if "forward" not in vars(module):  # accelerate's own, which moves inputs between GPUs, must stay
+        module.forward = forward
+        undo.callback(delattr, module, "forward")
+
+
+class _Linear:
+    """Runs one linear layer on oneDNN, and the activation that follows it while nobody is watching between the two."""
+
+    def __init__(self, module: nn.Module, autocast: torch.dtype | None, undo: ExitStack, *, pack: bool) -> None:
+        self.activation: nn.Module | None = None
+        self._module = module
+        self._plain: Tensor = module.get_parameter("weight")
+        weight = self._oriented(self._plain.data).to(autocast or self._plain.dtype)
+        if pack:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, sizes_for(weight.device).batch_tokens)
+        if pack and weight.dtype == self._plain.dtype:
+            # One NaN in the weight's shape takes no memory, and fails the probe if any code still reads it.
+            self._plain.data = self._plain.new_full((), torch.nan).expand(self._plain.shape)
+            undo.callback(self._unpack)
+        self._weight = weight
+        self._bias = None if module.bias is None else module.get_parameter("bias").to(weight.dtype)
+        _replace_forward(module, self.forward, undo)
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        return weight.t() if type(self._module) is Conv1D else weight
+
+    def _unpack(self) -> None:
+        self._plain.data = self._oriented(self._weight.to_dense()).contiguous()
+        del self._weight
+
+    @property
+    def _fused(self) -> bool:
+        return bool(self.activation and not self._module._forward_hooks and not self.activation._forward_pre_hooks)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        then = _ACTIVATIONS[type(self.activation).__name__][1] if self._fused else _NO_ACTIVATION
+        return _product(inputs, self._weight, self._bias, then)
+
+    def activate(self, inputs: Tensor) -> Tensor:
+        return inputs if self._fused else _ACTIVATIONS[type(self.activation).__name__][0](inputs)

@@ -1,0 +1,18 @@
+"""The types of the parameters that evaluators pass on to the engine."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from manifests.spec import Positive
+
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16", "bf16-mixed"],
+    Meta(description="float32, bfloat16, float16, or bf16-mixed (float32 weights under bfloat16 autocast)"),
+]
+Context = Annotated[
+    Positive | None, Meta(description="The most tokens that a model reads at once; by default, the most that all can")
+]
+Stride = Annotated[
+    Positive | None, Meta(description="How far each window moves along a longer row; by default, the whole context")
+]
