@@ -13,7 +13,7 @@ from pathlib import Path
 from artifactstore.progress import Advance
 from artifactstore.store import hash_cache
 from artifactstore.store.disk import read_file, unique_path
-from artifactstore.store.hash_cache import Stamp, stamp_of
+from artifactstore.store.hash_cache import Stamp, stamp_at
 from artifactstore.store.hashing import hash_file, spread
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry
@@ -35,10 +35,7 @@ def blob_file(volume: Volume, digest: Digest) -> str:
 
 
 def blob_stamp(volume: Volume, digest: Digest) -> Stamp | None:
-    try:
-        return stamp_of(os.stat(blob_file(volume, digest)))
-    except FileNotFoundError:
-        return None
+    return stamp_at(blob_file(volume, digest))
 
 
 def fault_of(volume: Volume, digest: Digest, advance: Advance | None = None) -> str | None:

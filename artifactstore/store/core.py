@@ -9,16 +9,22 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from artifactstore.store import blobs, catalogue, names, refs
+from artifactstore.store import blobs, catalogue, names
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.paths import require_safe_paths
+from artifactstore.store.refs import is_spec, lookup
+from artifactstore.store.specs import artifact_or_result, identify
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry, Kind, Manifest, Note
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError, IntegrityError
 
 if TYPE_CHECKING:
+    from artifactstore.store.diff import Difference
+    from artifactstore.store.gc import Collected
+    from artifactstore.store.lineage import Lineage
     from artifactstore.store.scan import Select
+    from artifactstore.store.verify import Verification
     from artifactstore.store.view import View
 
 
@@ -105,8 +111,8 @@ class ArtifactStore(Volume):
 
     def resolve(self, ref: str) -> Artifact:
         """The artifact with this name, `name@vN`, digest or unique digest prefix."""
-        digest = refs.lookup(self, ref)
-        if refs.is_spec(self, digest):
+        digest = lookup(self, ref)
+        if is_spec(self, digest):
             raise BadInputError(f"{ref} is a spec, not an artifact", hint="`artstore ls` lists the artifacts.")
         return catalogue.load_artifact(self, digest)
 
@@ -125,9 +131,37 @@ class ArtifactStore(Volume):
 
     def get(self, ref: str, dest: Path | str) -> Path:
         """Copy an artifact's files, or those of a spec's result, into the new or empty folder `dest`."""
-        from artifactstore.store.specs import artifact_or_result
-
         return artifact_or_result(self, ref).get(dest)
+
+    def diff(self, first: str, second: str) -> Difference:
+        """Which files differ between two artifacts, and which tensors in their safetensors."""
+        from artifactstore.store.diff import diff
+
+        return diff(artifact_or_result(self, first), artifact_or_result(self, second))
+
+    def lineage(self, ref: str) -> Lineage:
+        """What an artifact or a spec was made from, and what has used it."""
+        from artifactstore.store.lineage import lineage
+
+        return lineage(self, identify(self, ref))
+
+    def verify(self, ref: str | None = None, *, against: Path | str | None = None) -> Verification:
+        """Hash all that an artifact, a spec or the whole store needs. Look at `.ok`: damage is reported, not raised."""
+        from artifactstore.store.verify import verify
+
+        return verify(self, ref, None if against is None else Path(against))
+
+    def rm(self, *refs: str, dry_run: bool = False) -> list[Digest]:
+        """Remove artifacts and specs that nothing else needs. `gc` then frees their bytes."""
+        from artifactstore.store.removal import remove
+
+        return remove(self, refs, dry_run=dry_run)
+
+    def gc(self, *, dry_run: bool = False) -> Collected:
+        """Free what nothing needs. It is safe beside writers and runs."""
+        from artifactstore.store.gc import collect
+
+        return collect(self, dry_run=dry_run)
 
     def view(self, digest: Digest) -> AbstractContextManager[View]:
         """An artifact as a private folder of links into the store. It is for libraries, never for users."""

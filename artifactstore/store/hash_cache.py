@@ -31,6 +31,13 @@ def stamp_of(found: os.stat_result) -> Stamp:
     return found.st_size, found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_dev
 
 
+def stamp_at(path: str) -> Stamp | None:
+    try:
+        return stamp_of(os.stat(path))
+    except FileNotFoundError:
+        return None
+
+
 def is_settled(stamp: Stamp, taken: int) -> bool:
     """Whether any write after the time `taken` would change the stamp. One in the tick of the last write would not."""
     changed = stamp[1]

@@ -1,7 +1,6 @@
 """Names, each with a history that only grows: `best` is the newest version, and `best@v2` always means the same."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -52,12 +51,15 @@ def all_names(volume: Volume) -> list[str]:
 
 def labels(volume: Volume) -> dict[Digest, list[str]]:
     """The refs by which people know each artifact: `best` for a newest version, `best@v1` for an earlier one."""
-    found = defaultdict(list)
+    found: dict[Digest, list[str]] = {}
     for name in all_names(volume):
-        versions = history(volume, name)
-        for number, digest in enumerate(versions, start=1):
-            found[digest].append(name if number == len(versions) else f"{name}@v{number}")
-    return {digest: sorted(refs, key=lambda ref: "@" in ref) for digest, refs in found.items()}
+        add_labels(found, name, history(volume, name))
+    return found
+
+
+def add_labels(found: dict[Digest, list[str]], name: str, versions: Sequence[Digest]) -> None:
+    for number, digest in enumerate(versions, start=1):
+        found.setdefault(digest, []).append(name if number == len(versions) else f"{name}@v{number}")
 
 
 def assign(volume: Volume, name: str, artifact: Digest) -> None:

@@ -19,6 +19,12 @@ def is_spec(volume: Volume, digest: Digest) -> bool:
     return (volume.root / SpecPaths(digest).spec).exists()
 
 
+def has_spec_records(volume: Volume, digest: Digest) -> bool:
+    """Whether a spec is here, or has been approved or sealed here and then lost its file."""
+    paths = SpecPaths(digest)
+    return any((volume.root / path).exists() for path in (paths.spec, paths.grants, paths.seal))
+
+
 def lookup(volume: Volume, ref: str) -> Digest:
     """The digest of the artifact or the spec that `ref` means."""
     ref = ref.removeprefix("store:")
@@ -58,4 +64,4 @@ def _starting_with(volume: Volume, digits: str) -> list[Digest]:
         return []
     known = [from_hex(digits)] if len(digits) == 64 else digests_in(volume, ARTIFACTS) + digests_in(volume, SPECS)
     candidates = (digest for digest in known if to_hex(digest).startswith(digits))
-    return [digest for digest in candidates if has_artifact(volume, digest) or is_spec(volume, digest)]
+    return [digest for digest in candidates if has_artifact(volume, digest) or has_spec_records(volume, digest)]

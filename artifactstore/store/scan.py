@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from artifactstore.store.hash_cache import Stamp, stamp_of
+from artifactstore.store.hash_cache import Stamp, stamp_at, stamp_of
 from manifests.errors import BadInputError
 
 Select = Callable[[Sequence[str]], Sequence[str]]
@@ -24,7 +24,7 @@ class Snapshot:
     is_whole_folder: bool
 
     def require_unchanged(self, store: Path) -> None:
-        changed = [path for path, stamp in self.stamps.items() if _stamp_now(f"{self.folder}/{path}") != stamp]
+        changed = [path for path, stamp in self.stamps.items() if stamp_at(f"{self.folder}/{path}") != stamp]
         if self.is_whole_folder:
             changed += [path for path in _walk(self.folder, str(store)) if path not in self.stamps]
         if changed:
@@ -99,10 +99,3 @@ def _leads_to_hub_blob(link: str, target: Path) -> bool:
 
 def _is_inside(path: str, folder: str) -> bool:
     return Path(path).is_relative_to(folder)
-
-
-def _stamp_now(file: str) -> Stamp | None:
-    try:
-        return stamp_of(os.stat(file))
-    except FileNotFoundError:
-        return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
 from artifactstore.store.disk import read_file
-from artifactstore.store.refs import is_spec, lookup
+from artifactstore.store.refs import has_spec_records, is_spec, lookup
 from artifactstore.store.spec_layout import SPECS, SpecPaths
 from artifactstore.store.volume import Volume
 from manifests.attestation import Envelope
@@ -29,10 +29,12 @@ def load_spec(store: Volume, digest: Digest) -> SpecDocument:
     try:
         data = read_file(path)
     except FileNotFoundError:
-        raise BadInputError(f"The spec {short(digest)} is not in this store", hint="Run `artstore prepare`.") from None
+        if not has_spec_records(store, digest):
+            raise BadInputError(f"The spec {short(digest)} is not in this store", "Run `artstore prepare`.") from None
+        data = b""
     if digest_of(data) != digest:
         raise IntegrityError(
-            f"The stored spec {short(digest)} is damaged: {path} does not match its digest",
+            f"The stored spec {short(digest)} is damaged: {path} is missing or does not match its digest",
             hint=f"Restore that file, or run `artstore rm {short(digest)}` and prepare it again.",
         )
     return SpecDocument.from_canonical(data, path)
@@ -43,7 +45,7 @@ def find_spec(store: Volume, ref: str) -> SpecDocument:
     if os.path.isfile(ref):
         return _read_spec_file(Path(ref))
     digest = _lookup(store, ref)
-    if is_spec(store, digest):
+    if has_spec_records(store, digest):
         return load_spec(store, digest)
     for spec in stored_specs(store):
         if sealed_digest(store, spec) == digest:
@@ -77,9 +79,7 @@ def sealed_result(store: Volume, spec: Digest) -> Artifact | None:
 def artifact_or_result(store: Volume, ref: str) -> Artifact:
     """The artifact that `ref` means, where a spec stands for its result."""
     digest = identify(store, ref)
-    if not is_spec(store, digest) and not os.path.isfile(ref):
-        return load_artifact(store, digest)
-    if artifact := sealed_result(store, digest) or find_artifact(store, digest):
+    if artifact := find_artifact(store, digest) or sealed_result(store, digest):
         return artifact
     raise BadInputError(f"The spec {short(digest)} has no result yet", hint="`artstore status` says what it waits for.")
 

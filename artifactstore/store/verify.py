@@ -1,0 +1,140 @@
+"""`verify`: hashes what artifacts and specs need, in full and past any cache, and says who is hurt by each fault."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from artifactstore.store import hash_cache
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.blobs import blob_stamp, fault_of
+from artifactstore.store.catalogue import load_artifact
+from artifactstore.store.graph import Graph
+from artifactstore.store.hashing import hash_file, spread
+from artifactstore.store.refs import has_spec_records
+from artifactstore.store.scan import scan
+from artifactstore.store.specs import artifact_or_result, identify
+from artifactstore.store.volume import Volume
+from manifests.digest import Digest
+from manifests.errors import BadInputError
+
+
+class Need(msgspec.Struct, frozen=True):
+    digest: Digest  # of an artifact, or of a spec for one of its chunks
+    path: str
+    description: str
+
+
+class BadBlob(msgspec.Struct, frozen=True):
+    blob: Digest
+    fault: str
+    needed_by: list[Need]
+
+
+class Mismatch(msgspec.Struct, frozen=True):
+    """How a folder differs from an artifact."""
+
+    missing: list[str]
+    changed: list[str]
+    extra: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.changed or self.extra)
+
+
+class Verification(msgspec.Struct, frozen=True):
+    ok: bool
+    artifacts: int
+    blobs: int
+    bytes: int
+    bad_blobs: list[BadBlob]
+    bad_records: list[str]
+    only_named: list[Digest]  # artifacts that were pulled without their files, which is no fault
+    against: Mismatch | None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(volume: Volume, ref: str | None = None, against: Path | None = None) -> Verification:
+    if against and ref is None:
+        raise BadInputError("A folder can only be compared with one artifact", hint="Name it: `verify REF --against`.")
+    mismatch = _compare(artifact_or_result(volume, ref), against) if ref and against else None
+    artifacts, chunks, bad_records = _scope(volume, ref)
+    sizes = {entry.digest: entry.size for artifact in artifacts for entry in artifact.manifest.files}
+    sizes |= {blob: stamp[0] for blob in chunks if (stamp := blob_stamp(volume, blob))}
+    faults = spread("Verifying", list(sizes), sizes.__getitem__, lambda blob, advance: fault_of(volume, blob, advance))
+    found = {blob: fault for blob, fault in zip(sizes, faults, strict=True) if fault}
+    if bad_blobs := _explain(volume, found):
+        hash_cache.forget(volume)
+    return Verification(
+        ok=not (bad_blobs or bad_records or mismatch),
+        artifacts=len(artifacts),
+        blobs=sum(fault != "missing" for fault in faults),
+        bytes=sum(size for blob, size in sizes.items() if found.get(blob) != "missing"),
+        bad_blobs=bad_blobs,
+        bad_records=bad_records,
+        only_named=[artifact.digest for artifact in artifacts if artifact.only_named],
+        against=mismatch,
+    )
+
+
+def _scope(volume: Volume, ref: str | None) -> tuple[list[Artifact], list[Digest], list[str]]:
+    """The artifacts and chunks to hash, and the records among theirs that cannot be read."""
+    digest = None if ref is None else identify(volume, ref)
+    if digest and not has_spec_records(volume, digest):
+        return [load_artifact(volume, digest)], [], []
+    graph = Graph(volume)
+    specs = [held for spec, held in graph.specs.items() if digest in (None, spec)]
+    cells = {key for held in specs for key in held.cell_keys}
+    chunks = [blob for key in cells for blob in _chunks(graph, key)]
+    wanted = {digest, *cells, *(reference.digest for held in specs for reference in held.required)}
+    return (
+        [artifact for each, artifact in graph.artifacts.items() if not digest or each in wanted],
+        chunks,
+        [fault.message for about, fault in graph.faults.items() if not digest or about in wanted],
+    )
+
+
+def _chunks(graph: Graph, cell_key: Digest) -> list[Digest]:
+    with graph.noting_faults(cell_key):
+        return graph.chunk_blobs(cell_key)
+    return []
+
+
+def _explain(volume: Volume, faults: dict[Digest, str]) -> list[BadBlob]:
+    """Read the store afresh, since a blob may be missing only because its artifact was removed a moment ago."""
+    if not faults:
+        return []
+    needs: dict[Digest, list[Need]] = {}
+    for blob, need in _needs(Graph(volume), faults):
+        needs.setdefault(blob, []).append(need)
+    still_bad = (blob for blob in needs if faults[blob] != "missing" or blob_stamp(volume, blob) is None)
+    return [BadBlob(blob, faults[blob], needs[blob]) for blob in still_bad]
+
+
+def _needs(graph: Graph, faults: dict[Digest, str]) -> Iterator[tuple[Digest, Need]]:
+    for digest, artifact in graph.artifacts.items():
+        for entry in artifact.manifest.files:
+            if entry.digest in faults and not (artifact.only_named and faults[entry.digest] == "missing"):
+                yield entry.digest, Need(digest, entry.path, graph.describe(digest))
+    for digest, held in graph.specs.items():
+        for blob in faults.keys() & {blob for key in held.cell_keys for blob in _chunks(graph, key)}:
+            yield blob, Need(digest, "a chunk", graph.describe(digest))
+
+
+def _compare(artifact: Artifact, folder: Path) -> Mismatch:
+    snapshot = scan(folder, artifact.volume.root)
+    expected = {entry.path: entry for entry in artifact.manifest.files}
+    shared = [entry for path, entry in expected.items() if path in snapshot.stamps]
+    equal = spread(
+        "Comparing",
+        shared,
+        lambda entry: entry.size,
+        lambda entry, advance: hash_file(f"{snapshot.folder}/{entry.path}", advance) == entry.digest,
+    )
+    return Mismatch(
+        missing=[path for path in expected if path not in snapshot.stamps],
+        changed=[entry.path for entry, is_equal in zip(shared, equal, strict=True) if not is_equal],
+        extra=[path for path in snapshot.stamps if path not in expected],
+    )
