@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from artifactstore import sources
 from artifactstore.checkpoints import layout
 from artifactstore.store.artifact import Artifact
+from artifactstore.store.blobs import require_sound_cached
 from artifactstore.store.core import ArtifactStore
 from manifests.artifact import Entry
 from manifests.errors import BadInputError
@@ -42,10 +43,17 @@ def find_tokenizer(store: ArtifactStore, source: str, folder: Path) -> list[Entr
     return [replace(entries[0], path="tokenizer.json"), settings]
 
 
+def model_files(names: Sequence[str]) -> list[str]:
+    """Of a folder that holds a checkpoint or an adapter, the files that loading needs."""
+    if layout.adapter_weights(names):
+        return _adapter_files("The folder", names)
+    return _checkpoint_files("The folder", False, names)
+
+
 def checked_files(store: ArtifactStore, artifact: Artifact) -> dict[str, Path]:
     """Where an artifact's files lie, once they are known to be sound, so that damage is reported as damage."""
-    with store.view(artifact.digest) as view:
-        view.verify(quick=True)
+    artifact.require_bytes(artifact.manifest.files)
+    require_sound_cached(store, artifact.digest, artifact.manifest.files)
     return {entry.path: store.blob_path(entry.digest) for entry in artifact.manifest.files}
 
 

@@ -76,9 +76,10 @@ def _config(body: State, layers: int, given: Mapping[str, Any], activation: str)
                 f"The configuration says {key} = {given[key]}, and the weights have {value}",
                 hint="Check that `config` belongs to this checkpoint.",
             )
-    settings = {"activation_function": activation, "bos_token_id": None, "eos_token_id": None}
+    settings: dict[str, Any] = {"activation_function": activation, "bos_token_id": None, "eos_token_id": None}
     for key, spellings in _SPELLINGS.items():
-        settings |= {key: value for spelling, value in given.items() if spelling in spellings and value is not None}
+        if values := [given[spelling] for spelling in spellings if given.get(spelling) is not None]:
+            settings[key] = values[0]
     heads = settings.get("n_head")
     if not isinstance(heads, int) or heads < 1 or width % heads:
         raise BadInputError(

@@ -64,9 +64,10 @@ class Standardiser:
         if not extras.as_saved:
             require_built_in(config)
         unchanged = layout.CONFIG in entries and not extras.config
-        beside.append(entries[layout.CONFIG] if unchanged else json_entry(self._store, layout.CONFIG, config))
         named = _under_standard_names([entries[name] for name in weights])
-        return self._stored(original, [*named, *beside], {})
+        with self._store.writing():
+            settings = entries[layout.CONFIG] if unchanged else json_entry(self._store, layout.CONFIG, config)
+            return self._stored(original, [*named, settings, *beside], {})
 
     def adapter(self, original: Artifact) -> Standard:
         entries = list(original.manifest.files)
@@ -105,10 +106,12 @@ class Standardiser:
             target = work / (layout.ADAPTER_WEIGHTS if kind == "adapter" else layout.WEIGHTS)
             done = convert(files, config, target, as_saved=as_saved)
             view.require_unchanged()
-            if kind == "checkpoint":
-                (work / layout.CONFIG).write_bytes(layout.to_json(done.config))
-            facts = {"conversion": key, "parameters": done.parameters, "recorded": done.recorded}
-            return self._store.add(work, parents=[original], kind=kind, facts=facts).manifest.files, facts
+            with self._store.writing():
+                entries = self._store.absorb({target.name: target})
+                if kind == "checkpoint":
+                    entries.append(json_entry(self._store, layout.CONFIG, done.config))
+                facts = {"conversion": key, "parameters": done.parameters, "recorded": done.recorded}
+                return self._store.compose(entries, parents=[original], kind=kind, facts=facts).manifest.files, facts
 
     def _earlier_conversion(self, original: Artifact, key: Digest) -> tuple[Sequence[Entry], dict[str, Any]] | None:
         for note in self.catalogue.notes_made_from(original):

@@ -1,0 +1,66 @@
+"""`artstore demo`: the real commands, in a folder with a store and a key of its own."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from artifactstore.cli.app import App, pass_app
+from manifests.errors import ArtstoreError, BadInputError
+
+_STEPS = (("prepare",), ("approve", "spec.json", "--yes"), ("eval", "--worker"))
+_KEY = "throwaway.key"
+
+
+@click.command("demo")
+@click.argument("folder", required=False, type=click.Path(path_type=Path))
+@pass_app
+def command(app: App, folder: Path | None) -> None:
+    """Train two tiny models and compare them, offline.
+
+    It works in FOLDER, or in a new temporary folder, and touches neither your store nor your key.
+
+    \b
+    Example:
+      artstore demo my-first-run
+    """
+    folder = _fresh(folder)
+    app.say(f"Training two tiny models on Python's reference manual, in {folder}")
+    from artifactstore.demo.inputs import RECIPE, make_inputs
+
+    make_inputs(folder)
+    for line in ("", "$ cat artstore.toml", *RECIPE.splitlines()):
+        app.say(line)
+    for arguments in _STEPS:
+        _run(app, folder, arguments)
+    _run(app, folder, ("result", "spec.json", *(["--json"] if app.json else [])), is_result=True)
+    app.say("")
+    app.say(f"To go on from here: cd {shlex.quote(str(folder))} && export ARTSTORE_DIR=.artstore ARTSTORE_KEY={_KEY}")
+
+
+def _fresh(folder: Path | None) -> Path:
+    if folder is None:
+        return Path(tempfile.mkdtemp(prefix="artstore-demo-"))
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInputError(f"{folder} is already in use", hint="Name a new or empty folder, or none.")
+    return folder.absolute()
+
+
+def _run(app: App, folder: Path, arguments: tuple[str, ...], *, is_result: bool = False) -> None:
+    shown = shlex.join(["artstore", *arguments])
+    app.say("")
+    app.say(f"$ {shown}")
+    own = {"ARTSTORE_DIR": str(folder / ".artstore"), "ARTSTORE_KEY": str(folder / _KEY), "HF_HUB_OFFLINE": "1"}
+    narration = subprocess.DEVNULL if app.quiet else sys.stderr
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "artifactstore", *arguments, *(["--quiet"] if app.quiet else [])],
+        cwd=folder,
+        env=os.environ | own,
+        stdout=None if is_result else narration,
+    )
+    if done.returncode:
+        raise ArtstoreError(f"`{shown}` ended with exit code {done.returncode}", hint=f"Its files are in {folder}.")
