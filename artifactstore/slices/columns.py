@@ -1,12 +1,11 @@
-"""A file's columns into rows. Values are brought to one form, so equal rows are equal whatever file they came from."""
+"""A file's columns into rows: which column plays which role, and how several make up one row."""
 
-import json
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any
-
-import msgspec
+from itertools import compress
+from typing import Any
 
 from artifactstore.slices.recipe import RowsRecipe
+from artifactstore.slices.values import READ, kept, label
 from artifactstore.slices.where import find_column, folded
 from manifests.errors import BadInputError, suggest
 from manifests.rows import Row
@@ -15,7 +14,7 @@ from manifests.rows import Row
 SHAPES = (("text",), ("prompt", "completion"), ("messages",), ("tokens", "answer_start"), ("moves",), ("system",))
 CONTENT = tuple(role for shape in SHAPES for role in shape)
 
-_TokenIds = tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**31)], ...]
+Messages = tuple[dict[str, Any], ...]
 
 
 def content_names(recipe: RowsRecipe) -> set[str]:
@@ -27,6 +26,7 @@ def content_names(recipe: RowsRecipe) -> set[str]:
 def used_names(recipe: RowsRecipe) -> set[str]:
     """The folded names of all the columns that the recipe may read."""
     named = [*(getattr(recipe, role) or role for role in (*CONTENT, "id", "group")), *recipe.keep, *recipe.where]
+    named.append("attention_mask")
     return {folded(name) for name in named if isinstance(name, str)}
 
 
@@ -40,43 +40,60 @@ class Columns:
             self.id = find_column("id", names)
         self.group = _require(recipe.group, names) if recipe.group else None
         self.kept = {name: find_column(name, names) or name for name in recipe.keep}
+        if "tokens" in self.content and (mask := find_column("attention_mask", names)):
+            self.content["attention_mask"] = mask
+        self.pad = recipe.pad
         self.typed = typed
 
     def row(self, number: int, values: Mapping[str, Any]) -> Row:
         try:
-            fields = {role: _READ[role](values[column], column) for role, column in self.content.items()}
+            fields = {role: READ[role](values[column], column) for role, column in self.content.items()}
             name = label(values[self.id], self.id) if self.id else str(number)
             group = label(values[self.group], self.group) if self.group else None
         except KeyError as error:
             raise _missing(error.args[0], values) from None
-        if "system" in fields:
-            fields = {"messages": (*_turn("system", fields.pop("system")), *as_messages(Row(name, **fields)))}
-        if (fields.get("answer_start") or 0) > len(fields.get("tokens", ())):
-            raise BadInputError("`answer_start` lies past the end of the tokens", hint="It counts tokens from 0.")
+        if "tokens" in fields:
+            fields = _without_padding(self.pad, **fields)
+        elif "system" in fields or tuple in (type(fields.get("prompt")), type(fields.get("completion"))):
+            fields = {"messages": conversation(**fields)}
         if self.kept:
-            fields["columns"] = {name: self._kept(values.get(column)) for name, column in self.kept.items()}
+            fields["columns"] = {name: kept(values.get(column), self.typed) for name, column in self.kept.items()}
         return Row(name, group, **fields)
 
-    def _kept(self, value: Any) -> Any:
-        return _plain(value if self.typed or value is None else _typed(value))
+
+def conversation(
+    system: str | None = None,
+    messages: Messages | None = None,
+    text: str | None = None,
+    prompt: str | Messages | None = None,
+    completion: str | Messages | None = None,
+) -> Messages:
+    """Whichever of these parts there are, as the turns of one conversation."""
+    parts = [("system", system), ("", messages), ("user", text), ("user", prompt), ("assistant", completion)]
+    turns: list[dict[str, Any]] = []
+    for role, part in parts:
+        if part:
+            turns += [{"content": part, "role": role}] if isinstance(part, str) else part
+    return tuple(turns)
 
 
-def as_messages(row: Row) -> tuple[dict[str, Any], ...]:
-    """A row's content as the turns of a conversation."""
-    return row.messages or (*_turn("user", row.prompt or row.text), *_turn("assistant", row.completion))
-
-
-def label(value: Any, column: str) -> str:
-    """An id or a group, as text."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if value is None or value == "" or isinstance(value, list | dict):
-        raise _wrong(column, value, "a name or a number")
-    return _text(str(value), column).strip()
-
-
-def _turn(role: str, content: str | None) -> tuple[dict[str, Any], ...]:
-    return ({"content": content, "role": role},) if content else ()
+def _without_padding(
+    pad: int | None,
+    tokens: tuple[int, ...],
+    answer_start: int | None = None,
+    attention_mask: tuple[int, ...] | None = None,
+) -> dict[str, Any]:
+    if (answer_start or 0) > len(tokens):
+        raise BadInputError("`answer_start` lies past the end of the tokens", hint="It counts tokens from 0.")
+    if attention_mask:
+        if len(attention_mask) != len(tokens):
+            raise BadInputError("`attention_mask` and the tokens differ in length", hint="Correct the row.")
+        answer_start = answer_start and sum(map(bool, attention_mask[:answer_start]))
+        tokens = tuple(compress(tokens, attention_mask))
+    end = len(tokens)
+    while end and tokens[end - 1] == pad:
+        end -= 1
+    return {"tokens": tokens[:end], "answer_start": answer_start and min(answer_start, end)}
 
 
 def _roles(recipe: RowsRecipe, names: Collection[str]) -> dict[str, str]:
@@ -108,101 +125,3 @@ def _require(name: str, names: Collection[str]) -> str:
 
 def _missing(name: str, names: Collection[str]) -> BadInputError:
     return BadInputError(f"there is no column `{name}`", hint=suggest(name, names))
-
-
-def _wrong(column: str, value: Any, wanted: str, hint: str = "") -> BadInputError:
-    return BadInputError(
-        f"`{column}` must be {wanted}, and is {value!r:.80}", hint=hint or "Correct the row, or name another column."
-    )
-
-
-def _plain(value: Any) -> Any:
-    """A value as it will be read back from JSON, where a date is text and NaN is null."""
-    try:
-        return msgspec.json.decode(msgspec.json.encode(value))
-    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise BadInputError(f"a value has no JSON form ({error})", hint="Correct the row.") from None
-
-
-def _typed(cell: str) -> Any:
-    """What a table's cell stands for: a number, a truth value, a list, nothing, or else its text."""
-    try:
-        value = msgspec.json.decode(cell.lower() if folded(cell) in ("true", "false") else cell or "null")
-    except (msgspec.DecodeError, RecursionError):
-        return cell
-    return cell if isinstance(value, str) else value
-
-
-def _text(value: Any, column: str) -> str:
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise _wrong(column, value, "text without half of a surrogate pair") from None
-        return value
-    if value is None or value != value:  # pandas writes an empty cell as null or NaN
-        return ""
-    if type(value) is int:
-        return str(value)
-    is_chat = isinstance(value, list) and value and isinstance(value[0], dict)
-    raise _wrong(column, value, "text", f'For chat rows, set `messages = "{column}"`.' if is_chat else "")
-
-
-def _parsed(value: Any) -> Any:
-    """A list, which a table holds as JSON in a cell."""
-    if not isinstance(value, str):
-        return [] if value is None else value
-    try:
-        return json.loads(value or "[]")
-    except (ValueError, RecursionError):
-        return value
-
-
-def _messages(value: Any, column: str) -> tuple[dict[str, Any], ...]:
-    turns = _parsed(value)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) and turn.get("role") for turn in turns):
-        raise _wrong(column, value, 'a list like [{"role": "user", "content": "…"}]')
-    return tuple(_message(turn, column) for turn in turns)
-
-
-def _message(turn: dict[str, Any], column: str) -> dict[str, Any]:
-    # Parquet gives every message each key that any message has, as null.
-    message = {key: value for key, value in _plain(turn).items() if value is not None}
-    if "content" not in turn and "tool_calls" not in turn:
-        raise _wrong(column, turn, "a list of messages that each have `content`")
-    content = turn.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(_text(part.get("text"), "text") for part in content)
-    return message | {"role": folded(_text(turn["role"], "role")), "content": _text(content, "content")}
-
-
-def _tokens(value: Any, column: str) -> tuple[int, ...]:
-    try:
-        ids: tuple[int, ...] = msgspec.convert(_parsed(value), _TokenIds)
-    except msgspec.ValidationError:
-        raise _wrong(column, value, "a list of token ids, each from 0 to 2^31") from None
-    return ids
-
-
-def _position(value: Any, column: str) -> int | None:
-    if value is None or value == "":
-        return None
-    if not label(value, column).isdecimal():
-        raise _wrong(column, value, "a whole number")
-    return int(label(value, column))
-
-
-def _moves(value: Any, column: str) -> tuple[str, ...]:
-    moves = _parsed(value)
-    try:
-        return msgspec.convert(moves.split() if isinstance(moves, str) else moves, tuple[str, ...])
-    except msgspec.ValidationError:
-        raise _wrong(column, value, 'a list of UCI moves like ["e2e4", "e7e5"]') from None
-
-
-_READ: dict[str, Any] = dict.fromkeys(CONTENT, _text) | {
-    "messages": _messages,
-    "tokens": _tokens,
-    "answer_start": _position,
-    "moves": _moves,
-}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from artifactstore.slices.columns import as_messages
+from artifactstore.slices.columns import conversation
 from artifactstore.slices.stored import rows_in, write_rows
 from manifests.errors import BadInputError
 from manifests.rows import Row
@@ -36,11 +36,9 @@ def _join(context: Row, probe: Row) -> dict[str, Any]:
             hint="Cross text or chat with text or chat, or tokens with tokens.",
         )
     before = context.text or context.prompt or ""
-    if context.messages is not None:
-        return {"messages": context.messages + as_messages(probe)}
-    if probe.messages is not None:
-        system = ({"content": before, "role": "system"},) if before else ()
-        return {"messages": system + probe.messages}
+    if context.messages is not None or probe.messages is not None:
+        turns = conversation(None, probe.messages, probe.text, probe.prompt, probe.completion)
+        return {"messages": conversation(before, context.messages) + turns}
     if probe.prompt is not None:
         return {"prompt": before + probe.prompt, "completion": probe.completion}
     return {"prompt": before, "completion": probe.text}

@@ -55,12 +55,13 @@ class Finder:
         return [SourceFile(name, self.folder / name) for name in names]
 
     def _in_store(self, source: str, recipe: RowsRecipe) -> list[SourceFile]:
-        address, pattern = _split_pattern(source)
+        # The Hub client matches a pattern itself, without listing the whole repository.
+        address, pattern = (source, "") if source.startswith("hf://") else _split_pattern(source)
 
         def select(paths: Sequence[str]) -> Sequence[str]:
-            if pattern:
-                paths = [path for path in paths if _matches(path, pattern)]
-            return paths if len(paths) == 1 else _data_files(source, paths, recipe)
+            if pattern and not (paths := [path for path in paths if _matches(path, pattern)]):
+                raise BadInputError(f"No file matches {source}", hint="`artstore show` lists an artifact's files.")
+            return paths if len(paths) == 1 or _WILDCARD.search(source) else _data_files(source, paths, recipe)
 
         artifact = sources.bind(self.store, address, self.folder, select)
         self.used.append(artifact)
@@ -102,9 +103,9 @@ def _data_files(source: str, paths: Sequence[str], recipe: RowsRecipe) -> list[s
     """The files of a folder that hold rows. They must be of one format, so that no stray file slips in."""
     formats: dict[str, list[str]] = {}
     for path in sorted(paths, key=_natural):
-        parts = PurePosixPath(path).parts
-        is_offsets = recipe.offsets and parts[-1] == PurePosixPath(recipe.offsets).name
-        if not (is_offsets or _NOT_ROWS.fullmatch(parts[-1]) or any(part.startswith(".") for part in parts)):
+        name = PurePosixPath(path).name
+        is_offsets = recipe.offsets and name == PurePosixPath(recipe.offsets).name
+        if not (is_offsets or _NOT_ROWS.fullmatch(name) or _is_hidden(path)):
             formats.setdefault(_FORMAT_OF.get(SourceFile(path, Path()).suffix, ""), []).append(path)
     unknown = formats.pop("", [])
     if recipe.format and (chosen := formats.get(recipe.format, unknown)):
@@ -118,13 +119,19 @@ def _data_files(source: str, paths: Sequence[str], recipe: RowsRecipe) -> list[s
 
 
 def _split_pattern(source: str) -> tuple[str, str]:
-    """An address up to its first part with a wildcard, and the rest."""
+    """A stored source up to its first part with a wildcard, and the rest."""
     parts = source.split("/")
     first = next((index for index, part in enumerate(parts) if index and _WILDCARD.search(part)), len(parts))
     return "/".join(parts[:first]), "/".join(parts[first:])
 
 
+def _is_hidden(path: str) -> bool:
+    return "/." in f"/{path}"
+
+
 def _matches(path: str, pattern: str) -> bool:
+    if _is_hidden(path):
+        return False
     if "**" in pattern:
         return fnmatchcase(path, pattern.replace("**/", "*"))
     return fnmatchcase(path, pattern) and path.count("/") == pattern.count("/")

@@ -27,7 +27,7 @@ RUN_LENGTH = 50  # tokens
 Hashes = npt.NDArray[np.uint64]
 
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2^64
-_RUNS_AT_ONCE = 2**24  # about 400 MB at the peak; a larger slice takes several passes over the training data
+_RUNS_AT_ONCE = 2**24  # 350 MB; a larger slice takes several passes over the training data
 
 
 def audit_rows(
@@ -63,15 +63,18 @@ def rows_with_shared_runs(
 ) -> set[int]:
     """The rows in which `RUN_LENGTH` targets in a row also stand, anywhere, in a training row."""
     shared: set[int] = set()
-    for runs, owners in _scored_runs(table):
-        distinct = np.unique(runs)
-        found = np.zeros(len(distinct), bool)
+    for group in _scored_runs(table):
+        ours = np.concatenate([runs for runs, _ in group])
+        ours.sort()
+        found = np.zeros(len(ours), bool)
         for digest, batch in _training_batches(store, training):
             rows = _encoded(encoder, digest, batch)
             theirs = np.sort(_run_hashes([row.tokens for row in rows])[0])  # sorted, a search stays in the cache
-            places = np.searchsorted(distinct, theirs).clip(max=len(distinct) - 1)
-            found[places[distinct[places] == theirs]] = True
-        shared.update(np.unique(owners[np.isin(runs, distinct[found])]).tolist())
+            places = np.searchsorted(ours, theirs).clip(max=len(ours) - 1)
+            found[places[ours[places] == theirs]] = True
+        for runs, owners in group:
+            shared.update(np.unique(owners[found[np.searchsorted(ours, runs)]]).tolist())
+        group.clear()
     return shared
 
 
@@ -96,21 +99,19 @@ def _encoded(encoder: Encoder, digest: Digest, batch: Batch) -> list[TokenRow]:
         raise BadInputError(f"Training slice {short(digest)}: {error.message}", error.hint) from None
 
 
-def _scored_runs(table: pa.Table) -> Iterator[tuple[Hashes, npt.NDArray[np.int64]]]:
-    """The hashes of the runs that lie within one span, and the row of each, a bounded number at a time."""
-    runs: list[Hashes] = []
-    owners: list[npt.NDArray[np.int64]] = []
-    batches = table.to_batches()
-    for batch in batches:
+def _scored_runs(table: pa.Table) -> Iterator[list[tuple[Hashes, npt.NDArray[np.int32]]]]:
+    """The hashes of the runs that lie within one span, with the row of each, in groups of a bounded size."""
+    group, held = [], 0
+    for batch in table.to_batches():
         spans = [(row, span) for row in from_table(pa.table(batch)) for span in row.spans]
-        hashes, pieces = _run_hashes([row.tokens[start:end] for row, (start, end) in spans])
-        runs.append(hashes)
-        owners.append(np.array([row.row for row, _ in spans], np.int64)[pieces])
-        held = sum(map(len, runs))
-        if held >= _RUNS_AT_ONCE or (held and batch is batches[-1]):
-            group = np.concatenate(runs), np.concatenate(owners)
-            runs, owners = [], []
+        runs, pieces = _run_hashes([row.tokens[start:end] for row, (start, end) in spans])
+        group.append((runs, np.array([row.row for row, _ in spans], np.int32)[pieces]))
+        held += len(runs)
+        if held >= _RUNS_AT_ONCE:
             yield group
+            group, held = [], 0
+    if held:
+        yield group
 
 
 def _run_hashes(pieces: Sequence[npt.NDArray[np.int32]]) -> tuple[Hashes, npt.NDArray[np.int64]]:
@@ -128,4 +129,4 @@ def _run_hashes(pieces: Sequence[npt.NDArray[np.int32]]) -> tuple[Hashes, npt.ND
 
 
 def _powers(base: int, number: int) -> Hashes:
-    return np.cumprod(np.full(number, base, np.uint64))
+    return np.full(number, base, np.uint64).cumprod(dtype=np.uint64)

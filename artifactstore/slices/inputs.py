@@ -1,7 +1,9 @@
 """What an evaluator's `plan` is given. Each slice is tokenised once for each distinct encoder, a batch at a time."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,7 +37,7 @@ class Tally:
 
 
 def encode_slice(store: ArtifactStore, piece: Slice, encoder: Encoder, tally: Tally) -> Iterator[list[TokenRow]]:
-    with track(f"Tokenising {piece.name}", piece.rows, "rows") as advance:
+    with track(f"Tokenising {piece.name}", piece.rows, "rows") as advance, _old_objects_frozen():
         for batch in read_batches(store.resolve(piece.artifact)):
             try:
                 encoded = list(encoder.encode(batch))
@@ -48,6 +50,16 @@ def encode_slice(store: ArtifactStore, piece: Slice, encoder: Encoder, tally: Ta
             if rows:
                 yield rows
             advance(len(batch))
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Otherwise a fifth of the time goes to Python's collector, walking all that torch has imported again and again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class SliceInputs:

@@ -50,6 +50,7 @@ class RowsRecipe(Table, frozen=True):
     dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
     offsets: str | None = None
     block: Positive | None = None
+    pad: Natural | None = None  # a token id to take off the end of each row
 
     # Column names.
     text: str | None = None

@@ -1,17 +1,21 @@
 """The one place where a source becomes rows: in the source's order, filtered by `where`, and with distinct ids."""
 
+from array import array
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from artifactstore.progress import track
-from artifactstore.slices.columns import CONTENT, Columns, label
+from artifactstore.slices.columns import CONTENT, Columns
 from artifactstore.slices.files import Finder, reader_for, refuse_options
 from artifactstore.slices.readers.base import Reading, SourceFile
 from artifactstore.slices.recipe import RowsRecipe
 from artifactstore.slices.stored import read_rows
+from artifactstore.slices.values import label
 from artifactstore.slices.where import UNMATCHED, Where, find_column
 from artifactstore.store.artifact import Artifact
 from manifests.errors import BadInputError, suggest
@@ -29,25 +33,40 @@ def source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> G
 
 
 class _FromFiles:
-    def __init__(self, finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> None:
-        self.files = finder.files(recipe.source, recipe)
+    """One pass over a source's files. Of an id only its hash is held, unless that is among the `suspects`."""
+
+    def __init__(
+        self, finder: Finder, recipe: RowsRecipe, left_out: Counter[str], suspects: Container[int] = ()
+    ) -> None:
+        self.finder = finder
+        self.recipe = recipe
         self.reading = Reading(recipe, Where(recipe.where), lambda name: finder.files(name, recipe)[0], left_out)
-        self.ids: set[str] = set()
         self.number = 0  # of the next record, which is its id unless a column gives one
         self.unseen = _UnseenColumns([*recipe.where, *recipe.keep])
+        self.id_hashes = array("q")
+        self.suspects = suspects
+        self.suspect_ids: set[str] = set()
 
     def rows(self) -> Iterator[Row]:
-        with track(f"Reading {self.reading.recipe.source}", None, "rows") as advance:
-            try:
-                for file in self.files:
-                    for row in self._rows_of(file):
-                        yield row
-                        if self.number % _PROGRESS_ROWS == 0:
-                            advance(_PROGRESS_ROWS)
-            except GeneratorExit:
-                self.unseen.require_none(self.reading.recipe.source)
-                raise
-        self.unseen.require_none(self.reading.recipe.source)
+        with suppress(GeneratorExit):  # when `first` has enough, what was read is checked all the same
+            yield from self._unchecked_rows()
+        self.unseen.require_none(self.recipe.source)
+        hashes = np.sort(self.id_hashes)
+        if repeated := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
+            # A second pass finds the line, or finds that only the hashes were equal.
+            again = _FromFiles(self.finder, self.recipe, Counter(), repeated)
+            for _ in again._unchecked_rows():
+                if again.number == self.number:
+                    break
+
+    def _unchecked_rows(self) -> Iterator[Row]:
+        files = self.finder.files(self.recipe.source, self.recipe)
+        with track(f"Reading {self.recipe.source}", None, "rows") as advance:
+            for file in files:
+                for row in self._rows_of(file):
+                    yield row
+                    if self.number % _PROGRESS_ROWS == 0:
+                        advance(_PROGRESS_ROWS)
 
     def _rows_of(self, file: SourceFile) -> Iterator[Row]:
         reading = self.reading
@@ -65,18 +84,21 @@ class _FromFiles:
                 columns = columns or Columns(reading.recipe, values, reader.typed)
                 row = columns.row(number, values)
                 if columns.id:
-                    self._require_new(row.id)
+                    self._note_id(row.id)
             except BadInputError as error:
                 raise file.error(place, error.message, error.hint, reader.unit) from None
             yield row
 
-    def _require_new(self, name: str) -> None:
-        if name in self.ids:
+    def _note_id(self, name: str) -> None:
+        self.id_hashes.append(hash(name))
+        if hash(name) not in self.suspects:
+            return
+        if name in self.suspect_ids:
             raise BadInputError(
                 f"an earlier row also has the id {name!r:.80}",
                 hint="Name a column of distinct values as `id`, or set `id = false` to number the rows.",
             )
-        self.ids.add(name)
+        self.suspect_ids.add(name)
 
 
 class _UnseenColumns:
@@ -99,7 +121,7 @@ class _UnseenColumns:
 def _from_slice(artifact: Artifact, recipe: RowsRecipe, left_out: Counter[str]) -> Iterator[Row]:
     """A stored slice's rows as they are. `where` and `group` see their ids, groups and kept columns."""
     refuse_options(recipe, (), f"{recipe.source}, which is a stored slice")
-    for key in (*CONTENT, "id", "format"):
+    for key in (*CONTENT, "id", "format", "pad"):
         if getattr(recipe, key) not in (None, key):
             raise BadInputError(f"`{key}` does not apply to {recipe.source}, which is a stored slice", "Remove it.")
     where = Where(recipe.where)

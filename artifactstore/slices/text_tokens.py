@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import msgspec
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from artifactstore.plugin import Inputs, ModelFiles
 from artifactstore.slices.chat import choose_template
+from artifactstore.slices.table import from_table
 from artifactstore.slices.text_encoder import TextEncoder, TextParams
 from artifactstore.slices.tokenizer import Tokenizer, Tokenizers, read_json
 from manifests.codec import fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError
+from manifests.rows import Row
 from manifests.spec import Tokens
 
 __all__ = ["TextParams", "Tokenised", "tokenise_text"]
@@ -33,7 +35,8 @@ def tokenise_text(inputs: Inputs, params: Params, *, prompts_only: bool = False)
     """With `prompts_only`, each row ends where the model is to go on, and has no spans."""
     notes = []
     template = None
-    if any(row.messages is not None for name in inputs.slices for row in inputs.rows(name)):
+    kinds = {name: {_kind(row) for row in inputs.rows(name)} for name in inputs.slices}
+    if any("chat" in found for found in kinds.values()):
         template, note = choose_template(inputs.models, params.chat_template, inputs.folder)
         notes.append(note)
     params = msgspec.structs.replace(params, chat_template=template)
@@ -45,16 +48,18 @@ def tokenise_text(inputs: Inputs, params: Params, *, prompts_only: bool = False)
         notes.append("The models' tokenizers differ, so their figures per token cannot be compared.")
 
     tokens = {}
-    largest_ids: dict[Digest, int] = {}
+    checked: set[tuple[Digest, int]] = set()
     for name in inputs.slices:
         for model in inputs.models:
             try:
                 table = tokens[model.name, name] = inputs.tokenise(name, encoders[model.name], model.name)
             except BadInputError as error:
                 raise BadInputError(f"{error.message} (for model {model.name})", error.hint) from None
-            if table.artifact not in largest_ids:
-                largest_ids[table.artifact] = pc.max(pc.list_flatten(inputs.table(table)["tokens"])).as_py()
-            _require_in_vocabulary(inputs, model, name, table, largest_ids[table.artifact])
+            size, tokenizer = _vocabulary_size(model), tokenizers[model.name]
+            could_exceed = size and ("ids" in kinds[name] or (tokenizer and tokenizer.largest_id >= size))
+            if could_exceed and (table.artifact, size) not in checked:
+                _require_ids_below(size, inputs.table(table), name, model.name)
+                checked.add((table.artifact, size))
     libraries = {name: tokenizer and tokenizer.library for name, tokenizer in tokenizers.items()}
     return Tokenised(tokens, params, notes, libraries)
 
@@ -71,17 +76,22 @@ def _encoders(
     return {name: shared[tokenizer] for name, tokenizer in tokenizers.items()}
 
 
-def _require_in_vocabulary(inputs: Inputs, model: ModelFiles, name: str, tokens: Tokens, largest: int) -> None:
+def _kind(row: Row) -> str:
+    return "chat" if row.messages is not None else "ids" if row.tokens is not None else "text"
+
+
+def _vocabulary_size(model: ModelFiles) -> int:
+    """Or 0, if the config of a user's own architecture does not say."""
     config = read_json(model.checkpoint / "config.json")
-    size = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
-    if size is None or largest < size:
-        return
-    table = inputs.table(tokens)
-    outside = pc.greater_equal(ids := pc.list_flatten(table["tokens"]), size)
-    position = pc.index(outside, True).as_py()
-    line = pc.list_parent_indices(table["tokens"])[position].as_py()
-    raise BadInputError(
-        f"Slice {name}: row {table['id'][line]} has the token id {ids[position]}, "
-        f"and the vocabulary of {model.name} has ids 0 to {size - 1}",
-        hint="Use ids, or a tokenizer, made for this model. For a .bin file, check `dtype`.",
-    )
+    return int(config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or 0)
+
+
+def _require_ids_below(size: int, table: pa.Table, slice_name: str, model: str) -> None:
+    for batch in table.to_batches():
+        if batch["tokens"].values.to_numpy().max() >= size:
+            row = next(row for row in from_table(pa.table(batch)) if row.tokens.max() >= size)
+            raise BadInputError(
+                f"Slice {slice_name}: row {row.id} has the token id {row.tokens.max()}, "
+                f"and the vocabulary of {model} has ids 0 to {size - 1}",
+                hint="Use ids, or a tokenizer, made for this model. For a .bin file, check `dtype`.",
+            )

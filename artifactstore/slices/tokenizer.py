@@ -44,6 +44,10 @@ class Tokenizer:
         return digest_of(msgspec.json.encode(ids, order="deterministic"))
 
     @cached_property
+    def largest_id(self) -> int:
+        return int(max(self.library.get_vocab().values()))
+
+    @cached_property
     def prefix(self) -> list[int]:
         """What the tokenizer itself puts before a text."""
         bare = self.library.encode("a", add_special_tokens=False)

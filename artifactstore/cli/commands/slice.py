@@ -57,8 +57,9 @@ def _column_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--dtype", metavar="NAME", help=".bin: the type of a token id, such as uint16.")
 @click.option("--offsets", metavar="FILE", help="Token arrays: each row's start.")
 @click.option("--block", **_POSITIVE, help="Token arrays: the length of a row.")
+@click.option("--pad", type=int, metavar="ID", help="Token rows: padding to take off their ends.")
 @pass_app
-def command(app: App, name: str | None, parents: Sequence[str], **options: Any) -> None:
+def command(app: App, /, name: str | None, parents: Sequence[str], **options: Any) -> None:
     """Store the rows of a file as a slice, and print its digest.
 
     SOURCE is a file, a folder, a quoted pattern, store:NAME or hf://datasets/ORG/REPO/PATH.

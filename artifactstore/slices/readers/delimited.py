@@ -45,8 +45,16 @@ def _find_header(head: Sequence[str], file: SourceFile, recipe: RowsRecipe) -> t
     for number, split in enumerate(splits):
         fitting = [separator for separator, cells in split.items() if wanted & set(map(folded, cells))]
         if fitting:
-            return number, max(fitting, key=lambda separator: len(split[separator]))
+            separator = max(fitting, key=lambda separator: len(split[separator]))
+            if not _is_inside_a_table([sum(map(bool, each[separator])) for each in splits[: number + 1]]):
+                return number, separator
     return 0, max(splits[0], key=lambda separator: len(splits[0][separator])) if splits else usual
+
+
+def _is_inside_a_table(filled: Sequence[int]) -> bool:
+    """Given the filled cells of each line down to this one: is it a row of data that merely says "text"?"""
+    *above, own = filled
+    return bool(above and above[-1]) and max(above) >= max(own, 2)
 
 
 def _loose_cells(line: str, separator: str) -> list[str]:

@@ -43,7 +43,7 @@ def _wrapped_rows(document: Any) -> list[Any] | None:
     """The rows of a document like {"version": 2, "data": […]}. A list of messages is one row, not several."""
     values = document.values() if isinstance(document, dict) else ()
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
-    return lists[0] if len(lists) == 1 and "role" not in lists[0][0] else None
+    return lists[0] if len(lists) == 1 and not {"role", "from"} & lists[0][0].keys() else None
 
 
 class _Scanner:

@@ -101,6 +101,7 @@ def test_files_as_people_save_them_give_the_clean_slice(store, name, saved):
         ("a.json", '[\n{"text": "a"}\n', "closing ] is missing"),
         ("a.csv", 'text,n\n"a\nb",1\nc,d,2\n', "a.csv, line 4: the row has 3 cells, and the header has 2"),
         ("a.csv", 'text,n\na,1\n"b,2\nc,3\n', "line 3: the row's quotes do not pair up"),
+        ("a.csv", "page,kind\na,text\nb,code\n", "the columns are page, kind"),
         ("a.csv", "text,text\na,b\n", "two columns are named `text`"),
         ("a.parquet", "text\n", "cannot be read as Parquet"),
         ("a.jsonl.gz", '{"text": "a"}', "not a whole gzip file"),
@@ -202,6 +203,28 @@ def test_token_arrays_that_cannot_be_right_are_refused(store):
     assert "has 9 ids, and its header says 10" in refusal(store, "cut.npy", block=2)
     assert "`dtype`" in refusal(store, "odd.bin", block=2)
     assert "ends inside a token id" in refusal(store, "odd.bin", block=2, dtype="uint16")
+
+
+def test_padding_is_not_part_of_a_row(store):
+    padded = {"input_ids": [0, 5, 0, 7, 0], "attention_mask": [0, 1, 1, 1, 0], "answer_start": 3}
+    np.save("square.npy", [[5, 0, 7, 0, 0], [1, 2, 3, 4, 5]])
+
+    for name in in_every_format([padded, padded]):
+        row = slice_rows(store, name, tokens="input_ids")[0]
+        assert (row.tokens, row.answer_start) == ((5, 0, 7), 2)
+    assert [row.tokens for row in slice_rows(store, "square.npy", pad=0)] == [(5, 0, 7), (1, 2, 3, 4, 5)]
+
+
+def test_the_usual_forms_of_a_conversation_give_one_slice(store):
+    question, answer = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}
+    forms = [
+        {"messages": [question, answer]},
+        {"prompt": [question], "completion": [answer]},
+        {"messages": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]},
+        {"messages": [{"role": "User", "content": [{"type": "text", "text": "hi"}]}, answer]},
+    ]
+
+    assert len({make_slice(store, write_jsonl("a.jsonl", [form])).artifact for form in forms}) == 1
 
 
 def test_a_key_that_would_have_no_effect_is_refused(store):

@@ -1,8 +1,10 @@
 """Sources, filters, samples, splits and crosses."""
 
 import datetime
+import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from manifests.errors import IntegrityError
 from manifests.rows import Row
 from tests.support.cli import artstore
+from tests.support.hub.server import Hub
 from tests.support.slices import make_slice, refusal, slice_rows, slice_texts, write_jsonl, write_texts
 
 TABLE = (
@@ -60,6 +63,14 @@ def test_first_reads_no_further_than_it_must(store):
     Path("a.jsonl").write_text('{"text": "a"}\n{"text": "cut sho')
 
     assert slice_texts(store, "a.jsonl", first=1) == ["a"]
+
+
+def test_ids_must_be_distinct_among_the_rows_that_are_read(store):
+    source = write_jsonl("a.jsonl", [{"id": name, "text": "a"} for name in "abac"])
+
+    assert "line 3: an earlier row also has the id 'a'" in refusal(store, source, first=3)
+    assert [row.id for row in slice_rows(store, source, first=2)] == ["a", "b"]
+    assert [row.id for row in slice_rows(store, source, id=False)] == ["0", "1", "2", "3"]
 
 
 def test_a_sample_is_seeded_ordered_and_grows_by_adding_rows(store, numbers):
@@ -154,6 +165,20 @@ def test_the_command_makes_the_slice_that_a_recipe_does(store):
     assert not store.resolve("recent").parents
     assert slice_rows(store, "store:recent", where={"year": 2020}) == [Row("1", text="b", columns={"year": 2020})]
     assert "--keep lang" in refusal(store, "store:recent", where={"lang": "en"})
+
+
+def test_files_of_a_hub_dataset_are_read_and_become_the_parent(store, tmp_path):
+    files = {"data/test-0.jsonl": b'"a"', "data/test-1.jsonl": b'"b"', "data/train-0.jsonl": b'"c"', "README.md": b"Hi"}
+    with closing(Hub()) as hub:
+        commit = hub.write("datasets/lab/rows", files)
+        environment = os.environ | hub.environment(tmp_path / "hf", xet=False)
+        artstore("slice", "hf://datasets/lab/rows/data/test-*", "--name", "test", env=environment)
+        artstore("slice", "hf://datasets/lab/rows", "--name", "all", env=environment)
+
+    assert slice_texts(store, "store:test") == ["a", "b"]
+    assert slice_texts(store, "store:all") == ["a", "b", "c"]
+    (parent,) = store.resolve("test").parents
+    assert f"@{commit}/" in store.resolve(parent).origins[0]
 
 
 def test_reading_rows_imports_neither_torch_nor_transformers():

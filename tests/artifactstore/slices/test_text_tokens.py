@@ -220,6 +220,16 @@ def test_a_model_without_a_tokenizer_reads_only_ids_in_its_vocabulary(tokenise):
         tokenise([{"text": "a"}], [bare])
 
 
+def test_a_token_that_was_added_without_resizing_the_model_is_refused_where_it_occurs(tokenise):
+    grown = tiny_tokenizer()
+    grown.add_tokens(["<new>"])
+    models = [model("grown", grown, vocab_size=len(grown) - 1)]
+
+    assert len(tokenise([{"text": "old"}], models)[1]) == 1
+    with pytest.raises(BadInputError, match=f"row 1 has the token id {len(grown) - 1}"):
+        tokenise([{"text": "old"}, {"text": "<new>"}], models)
+
+
 def test_a_tokenizers_own_code_is_never_run(tokenise):
     remote = model("remote", None)
     Path("remote/own.py").write_text("open('ran', 'w')")

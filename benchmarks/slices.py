@@ -1,0 +1,79 @@
+"""Reading and tokenising a million rows, beside the `datasets` library with the same filter and tokenizer."""
+
+import json
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from artifactstore.slices.stored import read_rows
+from artifactstore.store.core import ArtifactStore
+from benchmarks.harness import ARTSTORE, Line, Timing, data_file, peer_programs, timed
+
+ROWS = 1_000_000
+MODEL = "distilbert/distilgpt2"
+
+RECIPE = """
+evaluator = "matched-nll"
+[models]
+baseline = "store:model"
+[slices.all]
+source = "rows.jsonl"
+"""
+PEER_FILTER = """
+import datasets
+rows = datasets.Dataset.from_json("rows.jsonl", cache_dir="filter-cache")
+rows = rows.filter(lambda years: [year >= 2020 for year in years], input_columns="year", batched=True)
+rows.save_to_disk("filtered")
+print(len(rows), rows[-1]["id"])
+"""
+PEER_TOKENISE = """
+import sys, datasets, pyarrow.compute as pc, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+rows = datasets.Dataset.from_json("rows.jsonl", cache_dir=f"token-cache-{sys.argv[2]}")
+rows = rows.map(
+    lambda texts: tokenizer(texts, return_attention_mask=False),
+    input_columns="text", remove_columns=["text", "year"], batched=True, num_proc=int(sys.argv[2]) or None,
+)
+print(pc.sum(pc.list_value_length(rows.data["input_ids"])))
+"""
+
+
+def run(work: Path, scale: int) -> Iterator[Line]:
+    rows = ROWS * scale
+    _write_rows(work / "rows.jsonl", rows)
+    python = peer_programs("models") / "python"
+    offline = {"HF_HUB_OFFLINE": "1", "ARTSTORE_DIR": str(work / "store")}
+
+    ours = timed(ARTSTORE, "slice", "rows.jsonl", "--where", "year>=2020", cwd=work, env=offline)
+    theirs = timed(python, "-c", PEER_FILTER, cwd=work, env=offline)
+    store = ArtifactStore(work / "store")
+    ids = [row.id for row in read_rows(store.resolve(ours.stdout.strip()))]
+    _require_equal(f"{len(ids)} {ids[-1]}", theirs)
+    yield Line(f"`slice --where`, {rows:,} JSONL rows", ours, "datasets", theirs)
+
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    store.add(model, name="model", select=lambda paths: [path for path in paths if "/" not in path])
+    (work / "artstore.toml").write_text(RECIPE)
+    ours = timed(ARTSTORE, "prepare", cwd=work, env=offline)
+    attempts = [timed(python, "-c", PEER_TOKENISE, model, n, cwd=work, env=offline) for n in (0, os.cpu_count())]
+    theirs = min(attempts, key=lambda timing: timing.seconds)
+    _require_equal(json.loads((work / "spec.json").read_text())["cells"][0]["tokens"]["targets"], theirs)
+    yield Line(f"`prepare`, {rows:,} JSONL rows", ours, "datasets `map`", theirs, "under 1 GB")
+
+
+def _write_rows(file: Path, rows: int) -> None:
+    words = data_file("text/wikitext2_raw_test_hfjoin.txt").read_text("utf-8").split()
+    draw = random.Random(0)
+    with file.open("w") as out:
+        for number in range(rows):
+            start = draw.randrange(len(words) - 40)
+            text = " ".join(words[start : start + draw.randrange(8, 40)])
+            out.write(json.dumps({"id": f"doc-{number}", "text": text, "year": 2000 + number % 25}) + "\n")
+
+
+def _require_equal(ours: object, theirs: Timing) -> None:
+    if str(ours) != theirs.stdout.strip():
+        raise RuntimeError(f"The results differ: ours is {ours}, and the peer's is {theirs.stdout}")
