@@ -14,7 +14,7 @@ from artifactstore.hub import known
 from artifactstore.hub.address import Address
 from artifactstore.hub.download import download
 from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hashes
-from artifactstore.hub.listing import files_at
+from artifactstore.hub.listing import list_files_once
 from artifactstore.hub.remote import Remote
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.scan import Select
@@ -34,7 +34,7 @@ def fetch(store: ArtifactStore, source: str, select: Select | None = None) -> Fe
     address = Address.parse(source)
     remote = Remote(address)
     pinned = address if address.pinned else address.at(remote.head().sha)
-    listed = files_at(store, remote, pinned)
+    listed = list_files_once(store, remote, pinned)
     paths = sorted(set(select(sorted(listed))) if select else listed)
     if not paths:
         raise BadInputError(f"{source} holds no files to add", hint="Check the address.")
@@ -48,7 +48,7 @@ def fetch(store: ArtifactStore, source: str, select: Select | None = None) -> Fe
     files = [listed[path] for path in paths]
     digests = {file: digest for file in files if (digest := _stored_as(store, file))}
     missing = [file for file in files if file not in digests]
-    digests.update(zip(missing, download(store, missing, sources, _matches_hub), strict=True))
+    digests.update(zip(missing, download(store, missing, sources, matches_hub), strict=True))
     known.remember(store, {file.xet_hash or file.oid: digests[file] for file in missing if not file.declared})
     return Fetched([Entry(path, listed[path].size, digests[listed[path]]) for path in paths], str(pinned))
 
@@ -64,7 +64,7 @@ def _in_client_cache(address: Address, file: RemoteFile) -> Path:
     return Path(constants.HF_HUB_CACHE, repo, "blobs", file.lfs.oid if file.lfs else file.xet_hash or file.oid)
 
 
-def _matches_hub(file: RemoteFile, local: Path, digest: Digest) -> bool:
+def matches_hub(file: RemoteFile, local: Path, digest: Digest) -> bool:
     if file.declared:
         return digest == file.declared
     if file.in_git:

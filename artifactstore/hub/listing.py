@@ -17,16 +17,22 @@ from manifests.digest import to_hex
 from manifests.errors import IntegrityError, suggest
 
 
-def files_at(store: ArtifactStore, remote: Remote, pinned: Address) -> dict[str, RemoteFile]:
-    """The files by the paths that they will have in an artifact. A commit never changes, so the Hub is asked once."""
-    cached = f"{CACHE}/listings/{to_hex(fingerprint(str(pinned)))}"
-    with suppress(IntegrityError):
-        if files := records.read(store, cached, dict[str, RemoteFile]):
-            return files
+def list_files(remote: Remote, pinned: Address) -> dict[str, RemoteFile]:
+    """The files, by the paths that they will have in an artifact."""
     folder, found = _list(remote, pinned)
     files = {file.path.removeprefix(f"{folder}/"): file for file in found if file.type == "file"}
     if not files:
         raise NotOnHubError(f"No file matches {remote.address}", hint="`*` stays within a folder; `**` crosses them.")
+    return files
+
+
+def list_files_once(store: ArtifactStore, remote: Remote, pinned: Address) -> dict[str, RemoteFile]:
+    """A commit never changes, so a pinned address that was added before needs no network."""
+    cached = f"{CACHE}/listings/{to_hex(fingerprint(str(pinned)))}"
+    with suppress(IntegrityError):
+        if files := records.read(store, cached, dict[str, RemoteFile]):
+            return files
+    files = list_files(remote, pinned)
     records.create(store, cached, files, flush=False)
     return files
 

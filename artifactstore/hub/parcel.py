@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from manifests.digest import Digest, digest_of, from_hex
 from manifests.errors import IntegrityError
@@ -16,10 +15,6 @@ class Parcel:
     digest: Digest
     source: Path | bytes
     owner: str  # what it is part of, in words
-
-    @classmethod
-    def of_record(cls, path: str, data: bytes, owner: str) -> Self:
-        return cls(path, len(data), digest_of(data), data, owner)
 
     def read(self) -> bytes:
         content = self.source if isinstance(self.source, bytes) else self.source.read_bytes()

@@ -1,0 +1,158 @@
+"""What a push sends, in an order that lets it stop anywhere: whatever a record names goes up before the record.
+
+Attempt records, logs, host names, trust, grants and what recipe made a spec all stay at home.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import get_args
+
+from artifactstore import records
+from artifactstore.approval.keys import SigningKey
+from artifactstore.hub import layout
+from artifactstore.hub.layout import NameRecord, RecordKind, RecordPath
+from artifactstore.hub.offers import SignedCell, approval_behind, offers_of, read_envelope, read_provenance
+from artifactstore.hub.origins import can_be_fetched_again
+from artifactstore.hub.parcel import Parcel
+from artifactstore.hub.results import locate_result, read_result
+from artifactstore.store import names
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.blobs import blob_stamp, broken
+from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
+from artifactstore.store.core import ArtifactStore
+from artifactstore.store.spec_layout import CHUNKS, SpecPaths, chunk_folder
+from artifactstore.store.specs import identify, load_spec, stored_specs
+from manifests.codec import encode
+from manifests.digest import Digest, digest_of, short, to_hex
+from manifests.errors import BadInputError
+from manifests.references import references
+from manifests.run import ChunkRecord
+
+
+class Cargo:
+    def __init__(self, store: ArtifactStore, *, with_inputs: bool) -> None:
+        self._store, self._with_inputs = store, with_inputs
+        self._labels = names.labels(store)
+        self.whole: dict[Digest, Artifact] = {}
+        self._named: dict[Digest, Artifact] = {}  # these travel without their files
+        self._chunks: dict[Digest, str] = {}
+        self._records: dict[RecordPath, tuple[bytes, str]] = {}
+
+    def add_refs(self, refs: Iterable[str]) -> None:
+        for ref in refs:
+            artifact = find_artifact(self._store, identify(self._store, ref))
+            if artifact is None or artifact.kind == "result":
+                located = locate_result(self._store, ref)
+                self._add_result(located.spec, located.path)
+            else:
+                artifact.require_bytes(artifact.manifest.files)
+                self._add_artifact(artifact, whole=True)
+        for name in names.all_names(self._store):
+            versions = names.history(self._store, name)
+            while versions and versions[-1] not in self.whole:
+                versions.pop()
+            self._add_name(name, versions)
+
+    def add_everything(self, key: Callable[[], SigningKey]) -> None:
+        """All that gc would keep, apart from what the Hub still serves and the chunks behind a finished result."""
+        key = cache(key)
+        for artifact in self._store.ls():
+            if artifact.kind not in ("tokens", "result"):
+                self._add_artifact(artifact, whole=not artifact.only_named)
+        for spec in stored_specs(self._store):
+            self._add_spec(spec)
+            for path in offers_of(self._store, spec, "result"):
+                self._add_result(spec, path)
+            if records.exists(self._store, SpecPaths(spec).seal):
+                self._add_result(spec, SpecPaths(spec).seal)
+            else:
+                self._add_cells(spec, key)
+        for name in names.all_names(self._store):
+            self._add_name(name, names.history(self._store, name))
+        self.whole = {
+            digest: each for digest, each in self.whole.items() if not can_be_fetched_again(self._store, each)
+        }
+
+    def parcels(self, below: Callable[[str], str]) -> list[Parcel]:
+        """`below` gives a path's place in the repo."""
+
+        def record(path: RecordPath, data: bytes, owner: str) -> Parcel:
+            return Parcel(below(str(path)), len(data), path.digest, data, owner)
+
+        def blob(path: str, digest: Digest, owner: str) -> Parcel:
+            if (stamp := blob_stamp(self._store, digest)) is None:
+                raise broken(self._store, digest, f"A file of {owner}")
+            return Parcel(below(path), stamp[0], digest, self._store.blob_path(digest), owner)
+
+        parcels = []
+        for digest, artifact in self._named.items():
+            owner, whole = self.label(artifact), digest in self.whole
+            if whole:
+                paths = zip(layout.file_paths(digest, artifact.manifest), artifact.manifest.files, strict=True)
+                parcels += [blob(path, entry.digest, owner) for path, entry in paths]
+            for note in map(encode, artifact.notes):
+                parcels.append(record(RecordPath("notes", (digest,), digest_of(note)), note, owner))
+            manifest = RecordPath("manifests" if whole else "inputs", (), digest)
+            parcels.append(record(manifest, artifact.manifest.to_bytes(), owner))
+        parcels += [blob(layout.blob_path(digest), digest, owner) for digest, owner in self._chunks.items()]
+        for path in sorted(self._records, key=lambda path: get_args(RecordKind).index(path.kind)):
+            parcels.append(record(path, *self._records[path]))
+        return list({parcel.path: parcel for parcel in parcels}.values())
+
+    def label(self, artifact: Artifact) -> str:
+        return f"{artifact.kind} {self._labels.get(artifact.digest, [short(artifact.digest)])[0]}"
+
+    def _add_artifact(self, artifact: Artifact, *, whole: bool) -> None:
+        if whole:
+            self.whole[artifact.digest] = artifact
+        lineage = [artifact]
+        while lineage:
+            if (each := lineage.pop()).digest not in self._named:
+                self._named[each.digest] = each
+                lineage += filter(None, (find_artifact(self._store, parent) for parent in each.parents))
+
+    def _add_spec(self, spec: Digest) -> None:
+        document = load_spec(self._store, spec)
+        for digest in dict.fromkeys(reference.digest for reference in references(document.spec)):
+            artifact = self._named.get(digest) or load_artifact(self._store, digest)
+            self._add_artifact(artifact, whole=self._with_inputs and not artifact.only_named)
+        self._add_record("specs", (), document.data, f"spec {short(spec)}")
+
+    def _add_result(self, spec: Digest, path: str) -> None:
+        signed = read_provenance(self._store, spec, path)
+        approval, artifact = approval_behind(self._store, signed), load_artifact(self._store, signed.result)
+        if read_result(self._store, artifact).contains_inputs and not self._with_inputs:
+            raise BadInputError(
+                f"The result {short(artifact.digest)} holds input text or token ids",
+                hint="If they may leave this machine, add --with-inputs.",
+            )
+        self._add_spec(spec)
+        self._add_artifact(artifact, whole=True)
+        self._add_record("approvals", (spec, approval.digest), encode(approval.envelope), self.label(artifact))
+        self._add_record("results", (spec, signed.result), encode(signed.envelope), self.label(artifact))
+
+    def _add_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> None:
+        owner = f"finished work of spec {short(spec)}"
+        pulled = [SignedCell.verify(read_envelope(self._store, path)) for path in offers_of(self._store, spec, "cell")]
+        for signed in (*pulled, *self._own_cells(spec, key)):
+            self._chunks |= dict.fromkeys(signed.chunks.values(), owner)
+            self._add_record("cells", (spec,), encode(signed.envelope), owner)
+
+    def _own_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> Iterator[SignedCell]:
+        for cell in load_spec(self._store, spec).spec.cell_keys():
+            for environment in digests_in(self._store, f"{CHUNKS}/{to_hex(cell)}"):
+                if chunks := self._sound_chunks(chunk_folder(cell, environment)):
+                    yield SignedCell.sign(key(), cell, environment, chunks)
+
+    def _sound_chunks(self, folder: str) -> dict[int, Digest]:
+        numbers = filter(str.isdecimal, records.names(self._store, folder))
+        found = {int(number): records.read(self._store, f"{folder}/{number}", ChunkRecord) for number in numbers}
+        return {number: chunk.blob for number, chunk in found.items() if chunk and self._store.has_blob(chunk.blob)}
+
+    def _add_name(self, name: str, versions: list[Digest]) -> None:
+        if versions:
+            record = NameRecord(name, tuple(versions))
+            self._add_record("names", (layout.name_digest(name), versions[-1]), encode(record), f"the name {name}")
+
+    def _add_record(self, kind: RecordKind, about: tuple[Digest, ...], data: bytes, owner: str) -> None:
+        self._records[RecordPath(kind, about, digest_of(data))] = (data, owner)

@@ -1,0 +1,77 @@
+"""Finding the provenance that a ref means, whether it is this store's own seal or a pulled offer."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from artifactstore import records
+from artifactstore.hub.offers import offers_of
+from artifactstore.store.artifact import Artifact
+from artifactstore.store.catalogue import has_artifact, load_artifact
+from artifactstore.store.core import ArtifactStore
+from artifactstore.store.refs import is_spec
+from artifactstore.store.spec_layout import SpecPaths
+from artifactstore.store.specs import identify, sealed_digest, stored_specs
+from manifests.codec import decode
+from manifests.digest import Digest, short
+from manifests.errors import ArtstoreError, BadInputError, IntegrityError
+from manifests.result import RESULT_FILE, Result
+
+
+@dataclass(frozen=True)
+class Located:
+    """Where a result's provenance lies. Nothing about it has been checked."""
+
+    spec: Digest
+    path: str
+    result: Digest | None = None  # when the ref named the result itself
+
+    @property
+    def pulled(self) -> bool:
+        """Whether it is only an offer, which this store has not adopted."""
+        return self.path != SpecPaths(self.spec).seal
+
+
+def locate_result(store: ArtifactStore, ref: str) -> Located:
+    """A spec stands for its sealed result, and without one for the one result that was pulled for it."""
+    digest = identify(store, ref)
+    if has_artifact(store, digest) and not is_spec(store, digest):
+        return _by_result(store, digest, ref)
+    if records.exists(store, SpecPaths(digest).seal):
+        return Located(digest, SpecPaths(digest).seal)
+    offered = offers_of(store, digest, "result")
+    if not offered:
+        stored = is_spec(store, digest) or not os.path.isfile(ref)
+        hint = "`artstore status` says what it waits for." if stored else f"This store does not hold the spec in {ref}."
+        raise BadInputError(f"The spec {short(digest)} has no result yet", hint)
+    if len(results := sorted(set(offered.values()))) > 1:
+        raise BadInputError(
+            f"Several results were pulled for spec {short(digest)}: {', '.join(map(short, results))}",
+            hint="Name one of them.",
+        )
+    return Located(digest, min(offered))
+
+
+def read_result(store: ArtifactStore, artifact: Artifact) -> Result:
+    entry = next((entry for entry in artifact.manifest.files if entry.path == RESULT_FILE), None)
+    if entry is None:
+        raise IntegrityError(f"The result {short(artifact.digest)} has no {RESULT_FILE}")
+    return decode(store.read(entry.digest), Result, RESULT_FILE)
+
+
+def _by_result(store: ArtifactStore, result: Digest, ref: str) -> Located:
+    specs = stored_specs(store)
+    for spec in specs:
+        with suppress(IntegrityError):
+            if sealed_digest(store, spec) == result:
+                return Located(spec, SpecPaths(spec).seal, result)
+    for spec in specs:
+        for path, offered in offers_of(store, spec, "result").items():
+            if offered == result:
+                return Located(spec, path, result)
+    # A damaged seal no longer names its result, but the result still names its spec.
+    with suppress(ArtstoreError):
+        spec = read_result(store, load_artifact(store, result)).spec
+        if records.exists(store, SpecPaths(spec).seal):
+            return Located(spec, SpecPaths(spec).seal, result)
+    raise BadInputError(f"{ref} is neither a spec nor a signed result", hint="`artstore verify` checks any artifact.")
