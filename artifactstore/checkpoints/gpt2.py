@@ -32,6 +32,8 @@ def standardise(state: State, given: Mapping[str, Any]) -> tuple[State, dict[str
     """The tensors under transformers' names and orientation, a tied head left out, and the configuration for them."""
     body = {name.removeprefix(_PREFIX): tensor for name, tensor in state.items()}
     head = body.pop(_HEAD, None)
+    if head is None and given.get("tie_word_embeddings") is False:
+        raise BadInputError(f"The weights lack {_HEAD}, and it is not tied", hint="Save the model with its head.")
     layers = len({found[1] for name in body if (found := re.match(r"h\.(\d+)\.", name))})
     _require_only_gpt2_tensors(body, layers)
     outputs, inputs = body["h.0.attn.c_attn.weight"].shape

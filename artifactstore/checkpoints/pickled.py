@@ -1,7 +1,6 @@
 """Weights that `torch.save` wrote, read as data: `weights_only` always holds, so no code in a file ever runs."""
 
 import argparse
-import pickle
 import re
 import warnings
 import zipfile
@@ -68,7 +67,7 @@ def _load(file: Path, name: str) -> Any:
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             # Mapping the file leaves optimizer state unread. Only the zip format allows it.
             return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, AttributeError) as error:
+    except Exception as error:  # what a damaged pickle raises depends on where it breaks off
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise BadInputError(f"{name} can only be loaded by running code ({found[1]})", hint=_RESAVE) from None
         raise BadInputError(

@@ -1,0 +1,22 @@
+"""Binds models as a recipe would write them."""
+
+from pathlib import Path
+
+import msgspec
+
+from artifactstore.checkpoints.bind import bind_models
+from artifactstore.checkpoints.recipe import ModelRecipe
+
+
+def bind_all(store, models, evidence=None):
+    recipes = msgspec.convert(models, dict[str, str | ModelRecipe])
+    return bind_models(store, recipes, Path.cwd(), evidence or {})
+
+
+def bind_one(store, source=None, evidence=None, **recipe):
+    (model,) = bind_all(store, {"model": {"source": source and str(source)} | recipe}, evidence)
+    return model
+
+
+def paths_in(store, digest):
+    return [entry.path for entry in store.resolve(digest).manifest.files]
