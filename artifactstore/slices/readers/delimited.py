@@ -21,13 +21,14 @@ def read_delimited(file: SourceFile, reading: Reading) -> Iterator[Record]:
     above, separator = _find_header(head, file, reading.recipe)
     if titles := sum(1 for line in head[:above] if line.strip().strip(separator)):
         reading.left_out["above the header"] += titles
-    rows = _cells(file, chain(head[above:], lines), above, separator, reading.recipe.quoting)
+    dialect = _dialect(head[above] if head else "", separator, reading.recipe.quoting)
+    rows = _cells(file, chain(head[above:], lines), above, dialect)
     line, header = next(rows, (1, []))
     names = [name.strip() for name in header]
     for name in names:
         if folded(name) in used_names(reading.recipe) and names.count(name) > 1:
             raise file.error(line, f"two columns are named `{name}`", "Rename one of them.")
-    width = len("".join("x" if name else " " for name in names).rstrip())
+    width = max((number for number, name in enumerate(names, 1) if name), default=0)
     for line, cells in rows:
         if len(cells) < width or any(map(str.strip, cells[len(names) :])):
             raise file.error(line, f"the row has {len(cells)} cells, and the header has {len(names)}", _QUOTE_HINT)
@@ -61,12 +62,18 @@ def _loose_cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
+def _dialect(header: str, separator: str, quoting: bool) -> dict[str, Any]:
+    """A space that starts a cell is data, as before a completion, unless the header has one after every separator."""
+    spaced = 0 < header.count(separator) == header.count(f"{separator} ") and not header.startswith(" ")
+    style = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    return {"delimiter": separator, "skipinitialspace": spaced, "quoting": style}
+
+
 def _cells(
-    file: SourceFile, lines: Iterable[str], above: int, separator: str, quoting: bool
+    file: SourceFile, lines: Iterable[str], above: int, dialect: dict[str, Any]
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with the line that it starts on."""
-    options: dict[str, Any] = {} if quoting else {"quoting": csv.QUOTE_NONE}
-    parser = csv.reader(lines, delimiter=separator, strict=True, **options)
+    parser = csv.reader(lines, strict=True, **dialect)
     line = above + 1
     try:
         for cells in parser:

@@ -72,6 +72,7 @@ def test_lists_are_read_from_every_format(store, row):
         ("a.csv", "\ufeffTEXT\r\none\r\n\r\ntwo\r\n"),
         ("a.csv", "Export of May;;\n;;\nn; Text ;\n1;one;\n;;\n2;two;\n"),
         ("a.csv", "sep=|\nn|text\n1|one\nn|text\n2|two\n"),
+        ("a.csv", 'n, text\n1, one\n2, "two"\n'),
         ("a.txt", "\ufeffone\r\n \r\ntwo"),
     ],
 )
