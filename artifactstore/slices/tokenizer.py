@@ -147,12 +147,17 @@ def _class_settings(folder: Path) -> dict[str, Any]:
 
 
 def _load(folder: Path, config_folder: Path, name: str) -> Any:
-    from transformers import AutoTokenizer, PreTrainedConfig
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-    known = PreTrainedConfig(**_class_settings(config_folder))
+    local = {"trust_remote_code": False, "local_files_only": True}
     hint = "Save it with `tokenizer.save_pretrained`, or name another with the model's `tokenizer` key."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False, local_files_only=True)
+        # The config's class picks the tokenizer's, which for GPT-2 is all that names its special tokens.
+        config = AutoConfig.from_pretrained(config_folder, **local)
+    except Exception:  # an architecture of the user's own
+        config = PreTrainedConfig(**_class_settings(config_folder))
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **local)
     except Exception as error:  # the Rust library raises nothing narrower
         raise BadInputError(f"The tokenizer of {name} does not load: {error!s:.300}", hint) from None
     # With its vocabulary file missing, transformers makes an empty tokenizer and says nothing.

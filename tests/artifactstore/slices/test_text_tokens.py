@@ -92,6 +92,15 @@ def test_a_tokenizer_that_adds_cuts_and_pads_gives_one_start_token_and_whole_row
     assert marked(tokenise([{"prompt": "a", "completion": "b"}], models)[1][0]) == f"{END}a[b]"
 
 
+def test_a_tokenizer_whose_special_tokens_only_its_model_type_names_still_has_them(tokenise):
+    like_gpt2 = model("like-gpt2", None)
+    Path("like-gpt2/config.json").write_text('{"model_type": "gpt2"}')
+    Path("like-gpt2/vocab.json").write_text('{"a": 0, "b": 1, "<|endoftext|>": 2}')
+    Path("like-gpt2/merges.txt").write_text("")
+
+    assert tokenise([{"text": "ab"}], [like_gpt2])[1][0].tokens.tolist() == [2, 0, 1]
+
+
 def test_a_tokenizer_without_offsets_still_finds_the_join(tokenise):
     _, (row,) = tokenise([{"prompt": "é", "completion": "ab"}], [model("bytes", ByT5Tokenizer())])
 
@@ -274,6 +283,10 @@ def test_real_tokenizers_give_the_ids_that_transformers_does(tokenise, repositor
 
     assert row.tokens.tolist() == reference.encode(prompt + completion)
     assert marked(row, reference).endswith("hello[ world  😀]")
+    assert tokenise([{"text": prompt}], models)[1][0].tokens.tolist() == [
+        reference.bos_token_id,
+        *reference.encode(prompt),
+    ]
     if reference.chat_template:
         _, (row,) = tokenise([CHAT], models)
         assert row.tokens.tolist() == reference.apply_chat_template(CHAT["messages"])["input_ids"]
