@@ -20,8 +20,9 @@ from artifactstore.store.artifact import Artifact
 from artifactstore.store.blobs import blob_stamp, broken
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
+from artifactstore.store.graph import Graph
 from artifactstore.store.spec_layout import CHUNKS, SpecPaths, chunk_folder
-from artifactstore.store.specs import identify, load_spec, stored_specs
+from artifactstore.store.specs import identify, load_spec
 from manifests.codec import encode
 from manifests.digest import Digest, digest_of, short, to_hex
 from manifests.errors import BadInputError
@@ -55,11 +56,12 @@ class Cargo:
 
     def add_everything(self, key: Callable[[], SigningKey]) -> None:
         """All that gc would keep, apart from what the Hub still serves and the chunks behind a finished result."""
-        key = cache(key)
-        for artifact in self._store.ls():
-            if artifact.kind not in ("tokens", "result"):
-                self._add_artifact(artifact, whole=not artifact.only_named)
-        for spec in stored_specs(self._store):
+        key, graph = cache(key), Graph(self._store)
+        for fault in graph.faults.values():  # a backup that left something out would mislead
+            raise fault
+        for artifact in (graph.artifacts[digest] for digest in sorted(graph.kept())):
+            self._add_artifact(artifact, whole=not artifact.only_named)
+        for spec in graph.specs:
             self._add_spec(spec)
             for path in offers_of(self._store, spec, "result"):
                 self._add_result(spec, path)

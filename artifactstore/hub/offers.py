@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
+
 from artifactstore import records
 from artifactstore.approval.keys import PublicKey, SigningKey
 from artifactstore.approval.signing import SignedApproval, SignedProvenance, require_signed_by, sign
@@ -74,8 +76,12 @@ def offers_of(store: ArtifactStore, spec: Digest, kind: str) -> dict[str, Digest
 
 
 def read_envelope(store: ArtifactStore, path: str) -> Envelope:
+    hint = "Pull it again, or restore it from a good copy."
     if (envelope := records.read(store, path, Envelope)) is None:
-        raise IntegrityError(f"{store.path(path)} is missing", hint="Pull it again, or restore it from a good copy.")
+        raise IntegrityError(f"{store.path(path)} is missing", hint)
+    # Base64 has spare bits, whose change no signature would show.
+    if records.read(store, path, dict) != msgspec.json.decode(encode(envelope)):
+        raise IntegrityError(f"{store.path(path)} is not as it was written", hint)
     return envelope
 
 

@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from artifactstore import records
-from artifactstore.hub.offers import offers_of
+from artifactstore.hub.offers import adopt_offers, offers_of
 from artifactstore.store.artifact import Artifact
-from artifactstore.store.catalogue import has_artifact, load_artifact
+from artifactstore.store.catalogue import find_artifact, has_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.refs import is_spec
 from artifactstore.store.spec_layout import SpecPaths
-from artifactstore.store.specs import identify, sealed_digest, stored_specs
+from artifactstore.store.specs import artifact_or_result, identify, load_spec, sealed_digest, stored_specs
 from manifests.codec import decode
 from manifests.digest import Digest, short
-from manifests.errors import ArtstoreError, BadInputError, IntegrityError
+from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NotApprovedError
 from manifests.result import RESULT_FILE, Result
 
 
@@ -52,11 +52,47 @@ def locate_result(store: ArtifactStore, ref: str) -> Located:
     return Located(digest, min(offered))
 
 
+def adopt_or_refuse(store: ArtifactStore, ref: str) -> None:
+    """Before a result is shown as this store's: adopt a pulled one whose signers are trusted, and refuse any other."""
+    if (located := _pulled(store, ref)) is None:
+        return
+    adopt_offers(store, load_spec(store, located.spec))
+    offered = offers_of(store, located.spec, "result")[located.path]
+    if sealed_digest(store, located.spec) != offered:
+        name = short(offered)
+        raise NotApprovedError(
+            f"The result {name} was pulled, and this store has not adopted it",
+            hint=f"Check it with `artstore audit {name} --trust KEY.pub`, and copy it with `artstore get {name} DEST`. "
+            "It is adopted once its signers are trusted: `artstore keys add KEY.pub --approver --runner`.",
+        )
+
+
+def files_to_get(store: ArtifactStore, ref: str) -> tuple[Artifact, bool]:
+    """The artifact that `get` copies, and whether it is a pulled result that this store has not adopted.
+
+    A spec stands for such a result only in a reader's store, which did not prepare it and expects none of its own.
+    """
+    located = _pulled(store, ref)
+    if located and (located.result or not records.names(store, SpecPaths(located.spec).prepared)):
+        return load_artifact(store, offers_of(store, located.spec, "result")[located.path]), True
+    if located:
+        adopt_or_refuse(store, ref)
+    return artifact_or_result(store, ref), False
+
+
 def read_result(store: ArtifactStore, artifact: Artifact) -> Result:
     entry = next((entry for entry in artifact.manifest.files if entry.path == RESULT_FILE), None)
     if entry is None:
         raise IntegrityError(f"The result {short(artifact.digest)} has no {RESULT_FILE}")
     return decode(store.read(entry.digest), Result, RESULT_FILE)
+
+
+def _pulled(store: ArtifactStore, ref: str) -> Located | None:
+    with suppress(BadInputError):
+        artifact = find_artifact(store, identify(store, ref))
+        if (artifact is None or artifact.kind == "result") and (located := locate_result(store, ref)).pulled:
+            return located
+    return None
 
 
 def _by_result(store: ArtifactStore, result: Digest, ref: str) -> Located:

@@ -1,0 +1,1 @@
+"""The offline check of a result's whole chain, as a list of named steps."""
