@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from evaluators.engine.devices import send, sizes_for
+from evaluators.engine.devices import Sizes, send, sizes_for
+from evaluators.engine.kernels import on_onednn, product
 from evaluators.engine.layout import Tree
 from evaluators.engine.pieces import Ints
 
+WIDEST_KEPT_MASK = 2048  # keys; all the masks of a longer row would take memory by the square of its length
 _NAME = "artstore_tree"
 
 
@@ -28,10 +30,10 @@ _NAME = "artstore_tree"
 class _Tiles:
     """Tiles with equally many keys, which one call computes."""
 
-    numbers: Tensor  # [tiles]
     queries: Tensor  # [tiles, queries]: lines
     keys: Tensor  # [tiles, keys]: lines
     ends: Tensor  # [tiles, keys]: 0 for a key that only fills up
+    masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window, kept for the next layers
 
 
 class TreeAttention:
@@ -39,25 +41,25 @@ class TreeAttention:
         sizes = sizes_for(device)
         self._tree = tree
         self._with_carried = with_carried
-        self._height = sizes.attention_queries
+        # A tall tile multiplies faster but wastes more on its own masked half, so it pays only after a long past.
+        self._tall = tree.positions[tree.carried :].mean() >= sizes.tall_tile
+        self._height = sizes.tall_tile if self._tall else sizes.short_tile
         self._positions = send(tree.positions, device)
-        self._starts = range(tree.carried, len(tree.ends), self._height)
         self._groups = [
-            _Tiles(*(send(part, device) for part in zip(*group, strict=True)))
-            for group in self._group_tiles(sizes.attention_keys)
+            _Tiles(*(send(part, device) for part in zip(*group, strict=True))) for group in self._group_tiles(sizes)
         ]
 
-    def _group_tiles(self, most_keys: int) -> Iterator[list[tuple[int, Ints, Ints, Ints]]]:
-        ends, height = self._tree.ends, self._height
-        by_width = defaultdict(list)
-        for number, start in enumerate(self._starts):
-            own = np.arange(start, start + height)
-            keys = np.concatenate([np.flatnonzero(ends[:start] > start), own[own < len(ends)]])
-            filling = (0, -len(keys) % height)
-            tile = (number, own.clip(max=len(ends) - 1), np.pad(keys, filling, "edge"), np.pad(ends[keys], filling))
-            by_width[len(keys) + filling[1]].append(tile)
-        for width, tiles in by_width.items():
-            step = max(1, most_keys // width)
+    def _group_tiles(self, sizes: Sizes) -> Iterator[list[tuple[Ints, Ints, Ints]]]:
+        ends, by_shape = self._tree.ends, defaultdict(list)
+        for start in range(self._tree.carried, len(ends), self._height):
+            own = np.arange(start, min(start + self._height, len(ends)))
+            keys = np.concatenate([np.flatnonzero(ends[:start] > start), own])
+            # Few distinct shapes mean few calls, and few kernels to compile.
+            queries, filling = np.pad(own, (0, -len(own) % sizes.short_tile), "edge"), -len(keys) % sizes.short_tile
+            tile = (queries, np.pad(keys, (0, filling), "edge"), np.pad(ends[keys], (0, filling)))
+            by_shape[len(queries), len(keys) + filling].append(tile)
+        for (_, width), tiles in by_shape.items():
+            step = max(1, sizes.attention_keys // width)
             yield from (tiles[first : first + step] for first in range(0, len(tiles), step))
 
     @contextmanager
@@ -76,39 +78,61 @@ class TreeAttention:
         """Each of the three is [new lines, heads, width], and so is the output."""
         key, value = self._with_carried(key.to(value.dtype)), self._with_carried(value)
         query, device = query.to(value.dtype), query.device
-        output = value.new_empty(len(self._starts), self._height, query.shape[1], value.shape[2])
+        attend = _by_head if self._tall and on_onednn(device, torch.float32) else _all_heads
+        output = value.new_empty(len(query), query.shape[1], value.shape[2])
         for tiles in self._groups:
-            asked = _gather(query, tiles.queries.to(device) - self._tree.carried)
-            keys = tiles.keys.to(device)
-            visible = self._visible(tiles, window).to(device)
-            mixed = _attend(asked, _gather(key, keys), _gather(value, keys), visible, scale, cap)
-            output[tiles.numbers.to(device)] = mixed
-        return output.flatten(0, 1)[: len(query)]
+            queries, keys = tiles.queries.to(device) - self._tree.carried, tiles.keys.to(device)
+            # Heads that share their keys become more queries of one head, so the keys are never repeated.
+            asked = _gather(query, queries).unflatten(2, (key.shape[1], -1)).permute(0, 2, 3, 1, 4)
+            mask = self._mask(tiles, window, value.dtype).to(device)
+            mixed = attend(asked, _gather(key, keys), _gather(value, keys), mask, scale, cap)
+            output[queries] = mixed.permute(0, 3, 1, 2, 4).flatten(2, 3).to(output.dtype)
+        return output
 
-    def _visible(self, tiles: _Tiles, window: int | None) -> Tensor:
+    def _mask(self, tiles: _Tiles, window: int | None, dtype: torch.dtype) -> Tensor:
+        """[tiles, queries, keys], to be added to the scores."""
+        if window in tiles.masks:
+            return tiles.masks[window]
         queries, keys = tiles.queries[:, :, None], tiles.keys[:, None, :]
         visible = (keys <= queries) & (queries < tiles.ends[:, None, :])
         if window is not None:
             visible &= self._positions[queries] - self._positions[keys] < window
-        return visible
+        mask = torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
+        if keys.shape[2] <= WIDEST_KEPT_MASK:
+            tiles.masks[window] = mask
+        return mask
 
 
 def _gather(states: Tensor, lines: Tensor) -> Tensor:
     return states.index_select(0, lines.flatten()).unflatten(0, lines.shape)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, cap: float | None) -> Tensor:
-    """[tiles, lines, heads, width] in and out. `visible` is [tiles, queries, keys]."""
-    sharing = query.shape[2] // key.shape[2]
-    # Heads that share their keys become more queries of one head, so the keys are never repeated.
-    query = query.unflatten(2, (-1, sharing)).permute(0, 2, 3, 1, 4).flatten(2, 3)
-    key, value, visible = key.transpose(1, 2), value.transpose(1, 2), visible.repeat(1, sharing, 1)[:, None]
+def _all_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+    """`query` and the output are [tiles, key heads, sharing, queries, width], `key` [tiles, keys, key heads, width]."""
+    key, value, sharing = key.transpose(1, 2), value.transpose(1, 2), query.shape[2]
+    query, mask = query.flatten(2, 3), mask[:, None, None].expand(-1, 1, sharing, -1, -1).flatten(2, 3)
     if cap is None:
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     else:
-        scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
-        mixed = scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
-    return mixed.unflatten(2, (sharing, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+        mixed = _weights((query @ key.mT).float() * scale, mask, cap).to(value.dtype) @ value
+    return mixed.unflatten(2, (sharing, -1))
+
+
+def _by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+    """The same on oneDNN, which multiplies one pair of matrices at a time. In float32, as fused attention is inside."""
+    query = query.float().contiguous() * scale
+    key, value = (states.float().transpose(1, 2).contiguous() for states in (key, value))
+    mixed = query.new_empty(*query.shape[:-1], value.shape[-1])
+    for tile, head in np.ndindex(query.shape[:2]):
+        weights = _weights(product(query[tile, head], key[tile, head]), mask[tile], cap)
+        mixed[tile, head] = product(weights, value[tile, head].t())
+    return mixed
+
+
+def _weights(scores: Tensor, mask: Tensor, cap: float | None) -> Tensor:
+    if cap is not None:
+        scores.div_(cap).tanh_().mul_(cap)
+    return scores.add_(mask).softmax(-1)
 
 
 _active: ContextVar[TreeAttention] = ContextVar("attention")
@@ -120,8 +144,8 @@ def _attention(
     if isinstance(attention_mask, Tensor) or any(options.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("This attention has a mask, sinks or a bias of its own")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    by_line = (states[0].transpose(0, 1) for states in (query, key, value))
-    return _active.get()(*by_line, scale, attention_mask, options.get("softcap"))[None], None  # type: ignore[call-arg]
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return _active.get()(query, key, value, scale, attention_mask, options.get("softcap"))[None], None
 
 
 def _window(local_size: int | None = None, **options: Any) -> int | None:

@@ -1,5 +1,6 @@
 """What differs between a CPU and a GPU: how much work is done at once, and how numbers get there."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,19 +11,32 @@ import torch
 @dataclass(frozen=True)
 class Sizes:
     batch_tokens: int
-    attention_queries: int  # in one tile of a tree
+    short_tile: int  # queries in a tile of a tree's attention
+    tall_tile: int
     attention_keys: int  # gathered for one call, over all its tiles
     head_rows: int
     head_columns: int
 
 
 # A CPU wants each step's output to stay in its cache; a GPU wants few launches.
-_CPU = Sizes(batch_tokens=2048, attention_queries=64, attention_keys=2048, head_rows=1024, head_columns=512)
-_GPU = Sizes(batch_tokens=32_768, attention_queries=256, attention_keys=131_072, head_rows=4096, head_columns=16_384)
+_CPU = Sizes(batch_tokens=1024, short_tile=64, tall_tile=256, attention_keys=2048, head_rows=1024, head_columns=512)
+_GPU = Sizes(
+    batch_tokens=32_768, short_tile=128, tall_tile=512, attention_keys=131_072, head_rows=4096, head_columns=16_384
+)
 
 
 def sizes_for(device: torch.device) -> Sizes:
     return _CPU if device.type == "cpu" else _GPU
+
+
+def keep_memory_flat(device: str) -> None:
+    """Settings that the libraries take only from the environment. Call this before the first model is loaded."""
+    if device == "cpu":
+        # oneDNN and torch each keep a kernel for 1,024 shapes, and batches of ever new sizes would grow by a gigabyte.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+        # Weights read on other threads lie in other heaps, where their packed copies cannot reuse the room.
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
 
 
 def send(array: npt.ArrayLike, device: torch.device) -> torch.Tensor:

@@ -33,21 +33,27 @@ _FEEDS_ACTIVATION = ("c_fc", "dense_h_to_4h", "gate_proj", "fc1")
 
 def choices(device: torch.device, dtype: torch.dtype) -> list[Kernels]:
     """The fastest first."""
-    on_onednn: list[Kernels] = ["packed oneDNN weights", "oneDNN products"]
-    return [*(on_onednn if device.type == "cpu" and _onednn_runs(dtype) else []), "fused activations"]
+    if on_onednn(device, dtype):
+        return ["packed oneDNN weights", "oneDNN products", "fused activations"]
+    return ["fused activations"]
 
 
 @cache
-def _onednn_runs(dtype: torch.dtype) -> bool:
+def on_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     """Builds without oneDNN lack the operator, and processors without half precision refuse it."""
+    if device.type != "cpu":
+        return False
     try:
-        _product(torch.ones(2, 2, dtype=dtype), torch.ones(2, 2, dtype=dtype), None)
+        product(torch.ones(2, 2, dtype=dtype), torch.ones(2, 2, dtype=dtype))
     except (AttributeError, RuntimeError):
         return False
     return True
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: tuple[str, str] = _NO_ACTIVATION) -> Tensor:
+def product(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, then: tuple[str, str] = _NO_ACTIVATION
+) -> Tensor:
+    """`F.linear` on oneDNN, in the weight's dtype, with an activation after it."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, then[0], [], then[1])
     return output
 
@@ -55,8 +61,8 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: tuple[st
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, by the faster way."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    if weight.is_cpu and _onednn_runs(dtype):
-        return _product(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+    if on_onednn(weight.device, dtype):
+        return product(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
     return F.linear(inputs.to(weight.dtype), weight, bias)
 
 
@@ -119,7 +125,7 @@ class _Linear:
 
     def forward(self, inputs: Tensor) -> Tensor:
         then = _ACTIVATIONS[type(self.activation).__name__][1] if self._fused else _NO_ACTIVATION
-        return _product(inputs, self._weight, self._bias, then)
+        return product(inputs, self._weight, self._bias, then)
 
     def activate(self, inputs: Tensor) -> Tensor:
         return inputs if self._fused else _ACTIVATIONS[type(self.activation).__name__][0](inputs)

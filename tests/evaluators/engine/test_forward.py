@@ -21,7 +21,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
     """Several batches, attention tiles and head tiles, even for tiny inputs."""
-    sizes = devices.Sizes(batch_tokens=64, attention_queries=16, attention_keys=64, head_rows=50, head_columns=96)
+    sizes = devices.Sizes(batch_tokens=64, short_tile=8, tall_tile=32, attention_keys=64, head_rows=50, head_columns=96)
     monkeypatch.setattr(devices, "_CPU", sizes)
     monkeypatch.setattr(devices, "_GPU", sizes)
     load_models([], "float32", "cpu")
