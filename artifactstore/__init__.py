@@ -1,5 +1,9 @@
 """Where things live and who may run them. `Store` is the Python API."""
 
-from artifactstore.api import Store
+from artifactstore.siblings import import_sibling
+
+import_sibling("manifests")
+
+from artifactstore.api import Store  # noqa: E402
 
 __all__ = ["Store"]

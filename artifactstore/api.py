@@ -1,7 +1,135 @@
 """The Python API. Each method imports its own machinery, so that opening a store stays quick."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
 from artifactstore.store.core import ArtifactStore
+from artifactstore.store.specs import find_spec
+from artifactstore.text import parse_duration
+from manifests.digest import short
+from manifests.errors import ArtstoreError
+from manifests.spec import SpecDocument
+
+if TYPE_CHECKING:
+    from artifactstore.approval.keys import SigningKey
+    from artifactstore.runs.prepare import PreparedSpec
+    from artifactstore.runs.seal import SealedResult
+    from artifactstore.runs.status import Status
+    from manifests.run import Job
+
+SpecRef: TypeAlias = SpecDocument | Path | str
+Key: TypeAlias = "SigningKey | Path | str | None"
+
+DEFAULT_RECIPE = "artstore.toml"
+DEFAULT_EXPIRY = "7d"
 
 
 class Store(ArtifactStore):
     """A store of artifacts, with the specs that evaluate them."""
+
+    def spec(self, spec: SpecRef) -> SpecDocument:
+        """The spec in a file, the one with a digest or prefix, or the one behind a result."""
+        return spec if isinstance(spec, SpecDocument) else find_spec(self, str(spec))
+
+    def prepare(self, recipe: Path | str = DEFAULT_RECIPE) -> PreparedSpec:
+        """Store and bind a recipe's inputs, check that the run can work, and write the spec beside the recipe."""
+        from artifactstore.runs.prepare import prepare
+        from artifactstore.runs.recipe import read_recipe
+
+        return prepare(self, read_recipe(Path(recipe)))
+
+    def approve(self, spec: SpecRef, *, key: Key = None, again: bool = False, expires: str = DEFAULT_EXPIRY) -> bool:
+        """Sign a spec, without asking. False if it was approved already, since only `again` grants a second budget."""
+        from artifactstore.approval.approvals import approve
+
+        return approve(self, self.spec(spec), self._key(key), parse_duration(expires), again=again)
+
+    def accept(self, spec: SpecRef, approval: Path | str) -> bool:
+        """Put in force the approval in a file that `approve -o` wrote. False if an earlier one stays in force."""
+        from artifactstore.approval.approvals import grant, read_approval
+
+        return grant(self, self.spec(spec), read_approval(Path(approval)))
+
+    def revoke(self, spec: SpecRef) -> None:
+        """Withdraw a spec's approval, which stops it if it is running."""
+        from artifactstore.approval.approvals import revoke
+
+        revoke(self, self.spec(spec))
+
+    def eval(
+        self, spec: SpecRef, *, key: Key = None, devices: Sequence[int] | None = None, jobs: int | None = None
+    ) -> SealedResult:
+        """Run an approved spec under a guardian, or give its result if it has one. This resumes a cancelled spec."""
+        from artifactstore.runs.cancel import resume
+        from artifactstore.runs.devices import DeviceRequest
+        from artifactstore.runs.supervisor import evaluate
+
+        document = self.spec(spec)
+        resume(self, document)
+        evaluate(self, document, self._key(key), DeviceRequest(devices, jobs))
+        return self.result(document)
+
+    def work(
+        self,
+        only: SpecRef | None = None,
+        *,
+        key: Key = None,
+        devices: Sequence[int] | None = None,
+        jobs: int | None = None,
+        watch: bool = False,
+    ) -> Iterator[SealedResult | ArtstoreError]:
+        """Run every approved, unfinished spec, giving each result or failure as it comes."""
+        from artifactstore.runs.devices import DeviceRequest
+        from artifactstore.runs.queue import work
+
+        wanted = self.spec(only).digest if only else None
+        return work(self, self._key(key), DeviceRequest(devices, jobs), only=wanted, watch=watch)
+
+    def submit(
+        self,
+        spec: SpecRef,
+        *,
+        key: Path | str | None = None,
+        workers: int = 1,
+        partition: str | None = None,
+        gpus: str | None = None,
+        account: str | None = None,
+    ) -> Job:
+        """Submit a Slurm job array of workers for an approved spec. The jobs read the key from its file."""
+        from artifactstore.runs.cancel import resume
+        from artifactstore.runs.slurm import SlurmRequest, submit
+        from artifactstore.runs.supervisor import cleared_to_run
+
+        document, runner = self.spec(spec), self._key(key)
+        approved = cleared_to_run(self, document, runner)
+        resume(self, document)
+        return submit(approved, runner.file, SlurmRequest(workers, partition, gpus, account))
+
+    def cancel(self, spec: SpecRef) -> None:
+        """Stop a spec's workers on every machine. Its approval and finished work stay."""
+        from artifactstore.runs.cancel import cancel
+        from artifactstore.runs.slurm import cancel_jobs
+
+        cancel_jobs(cancel(self, self.spec(spec)))
+
+    def status(self, spec: SpecRef) -> Status:
+        from artifactstore.runs.status import status
+
+        return status(self, self.spec(spec))
+
+    def result(self, spec: SpecRef) -> SealedResult:
+        """A finished spec's result, after checking its signature and its bytes."""
+        from artifactstore.runs.seal import read_sealed
+
+        digest = self.spec(spec).digest
+        if sealed := read_sealed(self, digest):
+            return sealed
+        raise ArtstoreError(f"Spec {short(digest)} has no result yet", hint="`artstore status` says what it waits for.")
+
+    def _key(self, key: Key) -> SigningKey:
+        from artifactstore.approval.keys import SigningKey
+
+        return key if isinstance(key, SigningKey) else SigningKey.load(key, self.root)

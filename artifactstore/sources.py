@@ -1,13 +1,11 @@
 """A source as a recipe names it: a path beside the recipe, `store:NAME`, `sha256:…` or `hf://…`."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
+from artifactstore.store.scan import Select
 from manifests.digest import PREFIX
-
-Select = Callable[[Sequence[str]], Sequence[str]]
 
 
 def stored_ref(source: str) -> str | None:

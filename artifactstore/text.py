@@ -15,8 +15,15 @@ def printable(text: str, keep: str = "") -> str:
     return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def number(value: object) -> str:
+    """A metric for a table. One that is undefined is a dash."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:.5g}"
+    return f"{value:,}" if type(value) is int else "-" if value is None else str(value)
 
 
 def size(amount: float) -> str:

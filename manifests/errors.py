@@ -45,10 +45,16 @@ class DeadlineError(ArtstoreError):
     exit_code = 124
 
 
-class TerminatedError(ArtstoreError):
-    """The work was stopped from outside, by SIGTERM or by `cancel`."""
+class CancelledError(ArtstoreError):
+    """The run was stopped by `cancel`."""
 
     exit_code = 143
+
+
+def with_exit_code(code: int, message: str, hint: str) -> ArtstoreError:
+    """Rebuild an error that was recorded, or that came from another process."""
+    kind = next((kind for kind in ArtstoreError.__subclasses__() if kind.exit_code == code), ArtstoreError)
+    return kind(message, hint)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

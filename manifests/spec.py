@@ -40,6 +40,10 @@ class Weights(Part, frozen=True):
     scale: float | None = None  # in place of the adapter's own
     loader: Loader | None = None
 
+    @property
+    def artifacts(self) -> tuple[Digest, ...]:
+        return (self.checkpoint, self.adapter) if self.adapter else (self.checkpoint,)
+
 
 class Model(Part, frozen=True):
     name: str

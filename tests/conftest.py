@@ -26,3 +26,12 @@ def store(tmp_path):
     from artifactstore import Store
 
     return Store(tmp_path / ".artstore")
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    from tests.support.lab import Lab
+
+    lab = Lab(tmp_path, monkeypatch)
+    yield lab
+    lab.kill_all()

@@ -19,8 +19,6 @@ from manifests.errors import BadInputError, IntegrityError, NotApprovedError
 from manifests.run import Grant
 from manifests.spec import Spec, SpecDocument
 
-DEFAULT_EXPIRY = "7d"
-
 
 @dataclass(frozen=True)
 class ApprovedSpec:
@@ -68,6 +66,20 @@ class ApprovedSpec:
 def sign_approval(document: SpecDocument, key: SigningKey, lasts: float, *, again: bool) -> SignedApproval:
     terms = Approval(key.public.openssh, timestamp(), timestamp(lasts), again, nonce=secrets.token_hex(16))
     return SignedApproval.verify(sign(key, APPROVAL_TYPE, [Resource.of("spec", document.digest)], terms))
+
+
+def approve(store: ArtifactStore, document: SpecDocument, key: SigningKey, lasts: float, *, again: bool) -> bool:
+    require_prepared(store, document)
+    Trust(store).trust_first(key.public, "approver", "runner")
+    return grant(store, document, sign_approval(document, key, lasts, again=again))
+
+
+def require_approvable(store: ArtifactStore, document: SpecDocument, approver: PublicKey) -> None:
+    """Refuse before the review what would be refused after it."""
+    require_prepared(store, document)
+    trust = Trust(store)
+    if trust.ever_had("approver"):
+        trust.require(approver, "approver")
 
 
 def read_approval(file: Path) -> SignedApproval:

@@ -36,6 +36,9 @@ class Trust:
         """Whether what the key signed in the past still counts."""
         return any(change.key == key.openssh and role in change.roles for change in self._log)
 
+    def ever_had(self, role: Role) -> bool:
+        return any(role in change.roles for change in self._log)
+
     def require(self, key: PublicKey, role: Role) -> None:
         if not self.trusts(key, role):
             raise NotApprovedError(
@@ -45,7 +48,7 @@ class Trust:
 
     def trust_first(self, key: PublicKey, role: Role, *also: Role) -> None:
         """Trust the key if the store has never had one in this role. Of two that race, only one is first."""
-        while not any(role in change.roles for change in self._log):
+        while not self.ever_had(role):
             self._try_to_append(self._with_roles(key, (role, *also)))
 
     def add(self, key: PublicKey, roles: Iterable[Role], name: str = "") -> None:

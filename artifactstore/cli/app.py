@@ -4,6 +4,7 @@ Results go to stdout and everything else to stderr. All text passes through `pri
 """
 
 import json
+import os
 import shutil
 import sys
 import textwrap
@@ -17,6 +18,7 @@ import msgspec
 
 from artifactstore import Store
 from artifactstore.text import printable
+from manifests.errors import BadInputError
 
 if TYPE_CHECKING:
     from artifactstore.approval.keys import SigningKey
@@ -31,6 +33,12 @@ class App:
 
     def store(self, *, create: bool = False) -> Store:
         return Store(self.store_path, create=create)
+
+    def store_if_any(self) -> Store | None:
+        try:
+            return self.store()
+        except BadInputError:
+            return None
 
     def key(self, store: Store | None) -> "SigningKey":
         from artifactstore.approval.keys import SigningKey
@@ -50,6 +58,16 @@ class App:
         if not self.quiet:
             click.echo(printable(message), err=True)
 
+    def complain(self, message: str, hint: str, code: int) -> None:
+        if self.json:
+            click.echo(json.dumps({"error": message, "hint": hint, "code": code}), err=True)
+            return
+        label = "error:" if os.environ.get("NO_COLOR") else click.style("error:", fg="red", bold=True)
+        # Later lines are indented, so that text inside a message cannot pass for a line of ours.
+        click.echo(f"{label} " + "\n  ".join(map(printable, message.split("\n"))), err=True)
+        if hint:
+            click.echo(f"hint: {printable(hint)}", err=True)
+
     @staticmethod
     def _ask_passphrase() -> str:
         return str(click.prompt("Passphrase of the signing key", hide_input=True, err=True))
@@ -68,9 +86,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterab
 
 def paragraph(text: str, first: str = "") -> list[str]:
     """Prose wrapped to the terminal, hanging under `first`."""
-    width = min(shutil.get_terminal_size().columns, 120)
-    indents = {"initial_indent": first, "subsequent_indent": " " * len(first)}
-    return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(
+        page_width(), first, " " * len(first), break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.wrap(printable(text))
+
+
+def page_width() -> int:
+    return min(shutil.get_terminal_size().columns, 120)
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:

@@ -1,7 +1,6 @@
 """The `artstore` command: finds the subcommand, and turns every error into a message and an exit code."""
 
 import importlib
-import json
 import os
 import signal
 import sys
@@ -12,8 +11,7 @@ import click
 from artifactstore.cli.app import App, common_options
 from artifactstore.cli.display import display_for
 from artifactstore.progress import shown_on
-from artifactstore.text import printable
-from manifests.errors import ArtstoreError, BadInputError, TerminatedError, suggest
+from manifests.errors import ArtstoreError, BadInputError, suggest
 
 SECTIONS = {
     "Start": ("demo", "init"),
@@ -22,7 +20,11 @@ SECTIONS = {
     "Read": ("result", "report", "audit"),
     "Share": ("push", "pull", "keys"),
 }
-INTERRUPTED = 130
+GO_ON = "Finished work is kept; run the command again to go on."
+
+
+class _Terminated(BaseException):
+    """Like KeyboardInterrupt, it passes through every handler of ordinary errors."""
 
 
 class Commands(click.Group):
@@ -77,23 +79,19 @@ def main() -> NoReturn:
         command = error.ctx.command_path if error.ctx else "artstore"
         _fail(app, error.format_message(), f"See `{command} --help`.", error.exit_code)
     except (click.Abort, KeyboardInterrupt):
-        _fail(app, "Interrupted", "Finished work is kept; run the command again to go on.", INTERRUPTED)
+        _fail(app, "Interrupted", GO_ON, 128 + signal.SIGINT)
+    except _Terminated:
+        _fail(app, "Stopped by SIGTERM", GO_ON, 128 + signal.SIGTERM)
     except OSError as error:
         cause = f"{os.fsdecode(error.filename)}: {error.strerror}" if isinstance(error.filename, str | bytes) else error
         _fail(app, str(cause), "Check the path, its permissions and the free space, then run the command again.", 1)
 
 
 def _terminate(signum: int, frame: object) -> None:
-    raise TerminatedError("Stopped by SIGTERM", hint="Finished work is kept; run the command again to go on.")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers repeat it, which must not cut the saving short
+    raise _Terminated
 
 
 def _fail(app: App, message: str, hint: str, code: int) -> NoReturn:
-    if app.json:
-        click.echo(json.dumps({"error": message, "hint": hint, "code": code}), err=True)
-    else:
-        label = "error:" if os.environ.get("NO_COLOR") else click.style("error:", fg="red", bold=True)
-        # Later lines are indented, so that text inside a message cannot pass for a line of ours.
-        click.echo(f"{label} {printable(message, keep=chr(10))}".replace("\n", "\n  "), err=True)
-        if hint:
-            click.echo(f"hint: {printable(hint)}", err=True)
+    app.complain(message, hint, code)
     sys.exit(code)

@@ -43,7 +43,7 @@ def load_spec(store: Volume, digest: Digest) -> SpecDocument:
 def find_spec(store: Volume, ref: str) -> SpecDocument:
     """The spec in a file (stored or not), the one with a digest or prefix, or the one behind a result."""
     if os.path.isfile(ref):
-        return _read_spec_file(Path(ref))
+        return read_spec_file(Path(ref))
     digest = _lookup(store, ref)
     if has_spec_records(store, digest):
         return load_spec(store, digest)
@@ -60,7 +60,7 @@ def identify(store: Volume, ref: str) -> Digest:
     except BadInputError:
         if not os.path.isfile(ref):
             raise
-    return _read_spec_file(Path(ref)).digest
+    return read_spec_file(Path(ref)).digest
 
 
 def sealed_digest(store: Volume, spec: Digest) -> Digest | None:
@@ -93,7 +93,7 @@ def _lookup(store: Volume, ref: str) -> Digest:
         raise
 
 
-def _read_spec_file(file: Path) -> SpecDocument:
+def read_spec_file(file: Path) -> SpecDocument:
     try:
         if file.stat().st_size > LARGEST_SPEC:
             raise BadInputError(f"{file} is not a spec: it is larger than 64 MiB", hint=_FILE_HINT)

@@ -1,0 +1,175 @@
+"""The evaluator's process: takes chunks until none is free, then makes the summary if it is due.
+
+It runs only under a guardian, with no Hub access and no signing key. It never waits for another worker, since waiting
+would spend budget; it exits, and its supervisor starts another if a claim is freed.
+"""
+
+import errno
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+import psutil
+import pyarrow as pa
+
+from artifactstore.plugin import Chunk
+from artifactstore.runs.attempts import process_identity
+from artifactstore.runs.board import SUMMARY, Board, Task, pinned_board
+from artifactstore.runs.fitness import library_versions, require_environment
+from artifactstore.runs.inputs import InputViews
+from artifactstore.runs.keeper import die_with_parent
+from artifactstore.runs.messages import Aborted, Advanced, Orders, Saved, Working, send
+from artifactstore.runs.registry import load_evaluator, require_approved_source
+from artifactstore.runs.summary import DamagedChunkError, draft_result
+from artifactstore.slices.table import TABLE_FILE, map_table
+from artifactstore.text import count
+from manifests.digest import to_hex
+from manifests.errors import ArtstoreError, IntegrityError, NotApprovedError
+from manifests.run import Environment, Failure
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class RestartError(Exception):
+    """An unforeseen failure may have left the model or the GPU in a bad state, so the retry gets a new process."""
+
+
+class Worker:
+    def __init__(self, orders: Orders, board: Board, events: int) -> None:
+        self._orders, self._board, self._tell = orders, board, partial(send, events)
+        self._evaluator = load_evaluator(board.approved.spec.evaluator.name)
+        self._params = msgspec.convert(board.approved.spec.params, self._evaluator.Params)
+        self._models = {model.name: model for model in board.approved.spec.models}
+        self.inputs = InputViews(board.approved.store)
+        self.stopping = False
+
+    def run(self) -> bool:
+        """Whether it did all that it could, rather than stopping when warned."""
+        found = snapshot = self._board.snapshot()
+        while sum(self._try(task) for task in snapshot.waiting):
+            snapshot = self._board.snapshot()
+        snapshot = self._board.snapshot()
+        # Even after a warning: the summary is quick, and all that stands between the work and its result.
+        if snapshot.summary_due and self._claim(SUMMARY) and not self._board.drafted:
+            draft = partial(draft_result, self._board, snapshot, found, self._evaluator, self._params, self._alive)
+            self._perform(SUMMARY, "the summary", draft)
+        return self._board.drafted or not self.stopping
+
+    def _try(self, task: Task) -> bool:
+        if self.stopping or self._settled(task) or not self._claim(task.name):
+            return False
+        if not self._settled(task):  # its last holder may have finished it just before the claim
+            self._perform(task.name, task.label, partial(self._compute, task))
+        return True
+
+    def _settled(self, task: Task) -> bool:
+        return self._board.chunks.has(task.key, task.number) or to_hex(task.key) in self._board.cell_failures()
+
+    def _claim(self, task: str) -> bool:
+        return self._board.claims.take(task, self._orders.attempt) and task not in self._board.failures.given_up()
+
+    def _perform(self, task: str, label: str, work: Callable[[], None]) -> None:
+        self._tell(Working(task))
+        began = time.monotonic()
+        try:
+            work()
+            print(f"Finished {label} in {time.monotonic() - began:.2f} s")
+            self._tell(Saved())
+        except (IntegrityError, DamagedChunkError):
+            raise  # the store's fault, not the evaluator's
+        except ArtstoreError as error:
+            print(f"Failed {label}: {error.message}")
+            self._fail(task, Failure(error.message, error.hint, error.exit_code, True, self._orders.attempt))
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in _DISK_FULL:
+                raise
+            print(f"Failed {label}:\n{traceback.format_exc()}")
+            self._fail(task, Failure(f"{type(error).__name__}: {error}"[:2000], "", 1, False, self._orders.attempt))
+            raise RestartError from error
+        finally:
+            self._tell(Working(None))
+
+    def _fail(self, task: str, failure: Failure) -> None:
+        if not self.stopping:  # a shutdown can break things that are not broken
+            self._board.failures.record(task, failure)
+            self._tell(Saved())
+
+    def _compute(self, task: Task) -> None:
+        cell = task.cell
+        models = [self._models[name] for name in cell.models]
+        artifacts = [cell.tokens.artifact, *(digest for model in models for digest in model.weights.artifacts)]
+        self.inputs.start_hashing(artifacts)
+        table = map_table(self.inputs.folder(cell.tokens.artifact) / TABLE_FILE)
+        chunk = Chunk(
+            table.slice(task.number * cell.chunk_rows, cell.chunk_rows),
+            device="cuda" if self._orders.gpus else "cpu",
+            advance=lambda tokens: self._tell(Advanced(int(tokens))),
+            fetch_models=partial(self.inputs.model_files, models),
+        )
+        try:
+            output = self._evaluator.compute(chunk, self._params)
+        finally:
+            self.inputs.require_unchanged(artifacts)  # also after an error, which a changed input would explain
+        self._board.chunks.save(task.key, task.number, _to_bytes(output), self._orders.attempt)
+
+    def _alive(self) -> None:
+        self._tell(Advanced(0))
+
+
+def _to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def _guarded_board(orders: Orders) -> Board:
+    """Check everything again from inside: the approval, the guardian above the keeper, the source, the libraries."""
+    board = pinned_board(orders.approved())
+    attempt = board.attempts.record(orders.attempt) if board else None
+    guardian = process_identity(psutil.Process(os.getppid()).ppid())
+    if board is None or attempt is None or attempt.process != guardian or board.attempts.ending(attempt.id):
+        raise NotApprovedError("An evaluator runs only under a guardian", hint="Use `artstore eval`.")
+    require_approved_source(board.approved.document)
+    require_environment(board, Environment(board.environment.device, library_versions()))
+    return board
+
+
+def _work(orders: Orders, events: int) -> int:
+    worker = Worker(orders, _guarded_board(orders), events)
+    signal.signal(signal.SIGTERM, lambda number, frame: setattr(worker, "stopping", True))
+    print(f"Attempt {orders.attempt} on {orders.device}")
+    try:
+        with worker.inputs:
+            return 0 if worker.run() else 128 + signal.SIGTERM
+    except DamagedChunkError as error:
+        print(f"{count(error.chunks, 'damaged chunk')} will be computed again")
+        send(events, Saved())
+        return 0
+    except RestartError:
+        return 1
+
+
+def _main(argument: str, events: str) -> NoReturn:
+    die_with_parent()
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    try:
+        code = _work(Orders.parse(argument), int(events))
+    except (ArtstoreError, OSError) as error:
+        aborted = Aborted.of(error)
+        send(int(events), aborted)
+        print(aborted.message, file=sys.stderr)
+        code = aborted.exit_code
+    os._exit(code)  # unloading torch takes a second of paid time, and a stray thread could take for ever
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,32 @@
+"""Failures of an evaluator, counted for each task and approval. A failure that will repeat is not tried again."""
+
+import re
+
+from artifactstore import records
+from artifactstore.approval.approvals import ApprovedSpec
+from manifests.run import Failure
+
+
+class Failures:
+    def __init__(self, approved: ApprovedSpec) -> None:
+        self._store, self._folder = approved.store, approved.paths.failures
+        self._allowed = approved.spec.limits.attempts
+        self._given_up: dict[str, Failure] = {}
+
+    def record(self, task: str, failure: Failure) -> None:
+        records.append(self._store, f"{self._folder}/{task}", failure)
+
+    def given_up(self) -> dict[str, Failure]:
+        """The tasks that will not be tried again, each with its last failure."""
+        for task in set(records.names(self._store, self._folder)) - self._given_up.keys():
+            history = records.read_log(self._store, f"{self._folder}/{task}", Failure)
+            if self._hopeless(history):
+                self._given_up[task] = history[-1]
+        return self._given_up
+
+    def _hopeless(self, history: list[Failure]) -> bool:
+        distinct = {
+            re.sub(r"0x[0-9a-f]+|\S*/\S+", "", failure.message) for failure in history
+        }  # addresses and paths vary
+        repeated = len(distinct) < len(history)
+        return repeated or len(history) >= self._allowed or any(failure.permanent for failure in history)

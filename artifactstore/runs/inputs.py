@@ -1,0 +1,41 @@
+"""Stored inputs as folders that an evaluator can read. Each is hashed once, in the background, before it is used."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from artifactstore.plugin import ModelFiles
+from artifactstore.store.core import ArtifactStore
+from artifactstore.store.view import View
+from manifests.digest import Digest
+from manifests.spec import Model
+
+
+class InputViews(ExitStack):
+    def __init__(self, store: ArtifactStore, *, quick: bool = False) -> None:
+        """`quick` lets the hash cache answer, which will do for `prepare` but never for a run."""
+        super().__init__()
+        self._store, self._quick = store, quick
+        self._hasher = self.enter_context(ThreadPoolExecutor(max_workers=1))
+        self._views: dict[Digest, tuple[View, Future[None]]] = {}
+
+    def start_hashing(self, artifacts: Iterable[Digest]) -> None:
+        for digest in artifacts:
+            if digest not in self._views:
+                view = self.enter_context(self._store.view(digest))
+                self._views[digest] = view, self._hasher.submit(view.verify, quick=self._quick)
+
+    def folder(self, digest: Digest) -> Path:
+        self.start_hashing([digest])
+        view, hashed = self._views[digest]
+        hashed.result()
+        return view.folder
+
+    def model_files(self, models: Sequence[Model]) -> list[ModelFiles]:
+        return [ModelFiles(model.name, model.weights, *map(self.folder, model.weights.artifacts)) for model in models]
+
+    def require_unchanged(self, artifacts: Iterable[Digest]) -> None:
+        for digest in artifacts:
+            self.folder(digest)
+            self._views[digest][0].require_unchanged()

@@ -1,0 +1,121 @@
+"""Turns a recipe into a spec: stores and binds every input, and refuses whatever can be known to fail."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import msgspec
+
+from artifactstore import sources
+from artifactstore.approval.differences import differences
+from artifactstore.approval.prepared import record_prepared
+from artifactstore.checkpoints.bind import bind_models
+from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
+from artifactstore.runs.gate import check_rules
+from artifactstore.runs.inputs import InputViews
+from artifactstore.runs.recipe import Recipe
+from artifactstore.runs.registry import evaluator_source, load_evaluator
+from artifactstore.slices.bind import bind_slice, require_expected_targets
+from artifactstore.slices.inputs import SliceInputs
+from artifactstore.store.core import ArtifactStore
+from manifests.codec import encode
+from manifests.errors import BadInputError
+from manifests.spec import Model, Slice, Spec, SpecDocument
+
+BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class PreparedSpec:
+    document: SpecDocument
+    file: Path
+    changes: list[str] | None  # since this recipe's last spec; None for its first
+
+
+def prepare(store: ArtifactStore, recipe: Recipe) -> PreparedSpec:
+    file = _spec_file(recipe.source.file)
+    with store.writing():
+        document = SpecDocument.from_canonical(encode(_make_spec(store, recipe)), file)
+        previous = record_prepared(store, document, recipe.source.file)
+    file.write_text(json.dumps(json.loads(document.data), indent=2) + "\n")
+    return PreparedSpec(document, file, differences(previous, document) if previous else None)
+
+
+def _spec_file(recipe: Path) -> Path:
+    file = recipe.with_name("spec.json" if recipe.stem == "artstore" else f"{recipe.stem}.spec.json")
+    if file.is_file() and file.stat().st_size and b'"evaluator"' not in file.read_bytes():
+        raise BadInputError(f"{file} is in the way, and is not one of artstore's specs", hint="Move it first.")
+    return file
+
+
+def _make_spec(store: ArtifactStore, recipe: Recipe) -> Spec:
+    evaluator = _evaluator(recipe)
+    params = recipe.source.convert(recipe.params, evaluator.Params, "params")
+    encode([params, recipe.gate])  # refuses nan and huge integers before any work is done
+    _check_slice_names(recipe)
+    evidence = {name: sources.bind(store, source, recipe.folder) for name, source in recipe.evidence.items()}
+    models = _baseline_first(bind_models(store, recipe.models, recipe.folder, evidence))
+    plan, slices = _plan(store, recipe, evaluator, params, models)
+    check_rules(recipe.source, recipe.gate, plan.gateable)
+    if recipe.limits.max_dropped >= len(plan.cells):
+        problem = f"would let all {len(plan.cells)} cells be dropped"
+        raise recipe.source.error(problem, "Lower it.", "limits", "max_dropped")
+    return Spec(
+        evaluator=evaluator_source(recipe.evaluator),
+        baseline=models[0].name if models else None,
+        models=tuple(models),
+        slices=tuple(slices),
+        cells=tuple(plan.cells),
+        params=msgspec.to_builtins(plan.params),
+        limits=recipe.limits,
+        gate=recipe.gate,
+        evidence={name: artifact.digest for name, artifact in evidence.items()},
+        notes=tuple(plan.notes),
+        output_bytes=plan.output_bytes,
+        memory_bytes=plan.memory_bytes,
+    )
+
+
+def _evaluator(recipe: Recipe) -> Evaluator:
+    try:
+        return load_evaluator(recipe.evaluator)
+    except BadInputError as error:
+        raise recipe.source.error(error.message, error.hint, "evaluator") from None
+
+
+def _check_slice_names(recipe: Recipe) -> None:
+    """A slice's name becomes a folder in a result, also on a disk that ignores letter case."""
+    folded = [name.casefold() for name in recipe.slices]
+    for name in recipe.slices:
+        if not re.fullmatch(r"\w[\w.+@= -]{0,99}", name) or folded.count(name.casefold()) > 1:
+            hint = "Use letters, digits, `-`, `_` and `.`, and names that differ in more than letter case."
+            raise recipe.source.error("this cannot be a slice's name", hint, "slices", name)
+
+
+def _baseline_first(models: Sequence[Model]) -> list[Model]:
+    return sorted(models, key=lambda model: model.name.lower() != BASELINE)
+
+
+def _plan(
+    store: ArtifactStore, recipe: Recipe, evaluator: Evaluator, params: BaseParams, models: Sequence[Model]
+) -> tuple[Plan, list[Slice]]:
+    training = sorted({digest for model in models for digest in model.trained_on})
+    slices = [
+        bind_slice(store, name, options, recipe.folder, keep=_named_columns(params), training=training)
+        for name, options in recipe.slices.items()
+    ]
+    with InputViews(store, quick=True) as views:
+        inputs = SliceInputs(store, views.model_files(models), slices, recipe.folder)
+        plan = evaluator.plan(inputs, params)
+        for name, options in recipe.slices.items():
+            require_expected_targets(name, options, plan.cells)
+        return plan, inputs.audited_slices()
+
+
+def _named_columns(params: BaseParams) -> list[str]:
+    hints: Mapping[str, object] = get_type_hints(type(params))
+    values = (getattr(params, name) for name, hint in hints.items() if Column in (hint, *get_args(hint)))
+    return [value for value in values if isinstance(value, str)]

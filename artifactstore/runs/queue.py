@@ -1,0 +1,80 @@
+"""The worker's queue: every spec in the store that is approved, unfinished and not cancelled, oldest approval first."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from artifactstore.approval.approvals import approved_spec
+from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.prepared import newest_specs
+from artifactstore.runs.cancel import is_cancelled
+from artifactstore.runs.devices import DeviceRequest
+from artifactstore.runs.seal import SealedResult, is_sealed
+from artifactstore.runs.supervisor import evaluate
+from artifactstore.store.core import ArtifactStore
+from artifactstore.store.specs import load_spec, stored_specs
+from manifests.digest import Digest
+from manifests.errors import ArtstoreError, NotApprovedError
+
+WATCH_INTERVAL = 2.0
+
+
+class _Queued(NamedTuple):
+    approved_at: str
+    spec: Digest
+    approval: Digest | None  # None when the spec or its approval cannot be read; running it then says why
+
+
+def work(
+    store: ArtifactStore, key: SigningKey, request: DeviceRequest, *, only: Digest | None, watch: bool
+) -> Iterator[SealedResult | ArtstoreError]:
+    """Each spec's result or failure, as it comes. A spec is tried once for each approval, so no failure loops."""
+    tried: set[_Queued] = set()
+    while (queue := [queued for queued in _queue(store, only) if queued not in tried]) or watch:
+        # Wait for other workers' chunks only when no other spec has work for this one.
+        for wait in (False, True):
+            for queued in [queued for queued in queue if queued not in tried]:
+                if outcome := _run(store, queued.spec, key, request, wait):
+                    tried.add(queued)
+                    yield outcome
+        if not queue:
+            time.sleep(WATCH_INTERVAL)
+            tried &= set(_queue(store, only))
+    if not tried:
+        yield from _refusals(store, only)
+
+
+def _run(
+    store: ArtifactStore, spec: Digest, key: SigningKey, request: DeviceRequest, wait: bool
+) -> SealedResult | ArtstoreError | None:
+    try:
+        return evaluate(store, load_spec(store, spec), key, request, wait=wait)
+    except ArtstoreError as error:
+        return error
+
+
+def _queue(store: ArtifactStore, only: Digest | None) -> list[_Queued]:
+    queue = []
+    for spec in _unfinished(store, only):
+        try:
+            approved = approved_spec(store, load_spec(store, spec))
+            if not is_cancelled(approved):
+                queue.append(_Queued(approved.approval.terms.approved, spec, approved.approval.digest))
+        except NotApprovedError:
+            continue
+        except ArtstoreError:
+            queue.append(_Queued("", spec, None))
+    return sorted(queue)
+
+
+def _refusals(store: ArtifactStore, only: Digest | None) -> Iterator[ArtstoreError]:
+    """Why each waiting spec may not run. One that its recipe has since replaced is not waiting."""
+    for spec in sorted(({only} if only else newest_specs(store)).intersection(_unfinished(store, only))):
+        try:
+            approved_spec(store, load_spec(store, spec))
+        except NotApprovedError as error:
+            yield error
+
+
+def _unfinished(store: ArtifactStore, only: Digest | None) -> list[Digest]:
+    return [spec for spec in stored_specs(store) if only in (None, spec) and not is_sealed(store, spec)]

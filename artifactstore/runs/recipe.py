@@ -1,0 +1,178 @@
+"""Reads `artstore.toml`. Every mistake is reported with its line, and an unknown key with the nearest known one."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import msgspec.inspect
+
+from artifactstore.checkpoints.recipe import ModelRecipe
+from artifactstore.slices.recipe import SliceRecipe
+from artifactstore.text import parse_duration
+from manifests.errors import BadInputError, suggest
+from manifests.spec import DeviceChoice, Limits, Positive
+
+MOST_BYTES = 10 * 2**20
+
+T = TypeVar("T")
+
+
+class _Sections(msgspec.Struct, forbid_unknown_fields=True):
+    evaluator: str
+    slices: dict[str, Any]
+    models: dict[str, Any] = {}
+    params: dict[str, Any] = {}
+    limits: dict[str, Any] = {}
+    gate: dict[str, Any] = {}
+    evidence: dict[str, Any] = {}
+
+
+class _Limits(msgspec.Struct, forbid_unknown_fields=True):
+    budget: str = "1h"
+    attempts: Positive = 3
+    device: DeviceChoice = "any"
+    gpus: Positive = 1
+    max_dropped: Annotated[int, msgspec.Meta(ge=0)] = 0
+    stall: str = "30m"
+
+
+@dataclass(frozen=True)
+class RecipeText:
+    """A recipe's text, for placing errors in it."""
+
+    file: Path
+    text: str
+
+    def convert(self, value: Any, kind: type[T], *keys: str) -> T:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$")
+            keys = (*keys, *re.findall(r"\.(\w+)", place))
+            if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+                known = {field.encode_name for field in _fields_at(kind, place)}
+                raise self.error(f"unknown key `{unknown[1]}`", suggest(unknown[1], known), *keys, unknown[1]) from None
+            raise self.error(_reworded(problem), _expected(kind, place), *keys) from None
+
+    def error(self, problem: str, hint: str, *keys: str) -> BadInputError:
+        line = self._line_of(keys)
+        place = f"{self.file}{f', line {line}' if line else ''}"
+        return BadInputError(": ".join(filter(None, [place, ".".join(keys), problem])), hint)
+
+    def _line_of(self, keys: tuple[str, ...]) -> int | None:
+        """TOML parsers keep no positions, so look for each key after the one that holds it."""
+        position = None
+        for key in keys:
+            pattern = re.compile(rf"""^[^#\n]*?(?<![\w-])["']?{re.escape(key)}["']?\s*[=.\]]""", re.MULTILINE)
+            if found := pattern.search(self.text, position or 0):
+                position = found.start()
+        return None if position is None else self.text.count("\n", 0, position) + 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: RecipeText
+    evaluator: str
+    models: dict[str, str | ModelRecipe]
+    slices: dict[str, SliceRecipe]
+    params: dict[str, Any]  # typed once the evaluator is known
+    limits: Limits
+    gate: dict[str, float]
+    evidence: dict[str, str]
+
+    @property
+    def folder(self) -> Path:
+        return self.source.file.parent
+
+
+def read_recipe(file: Path) -> Recipe:
+    source, document = _parse(file)
+    sections = source.convert(document, _Sections)
+    if not sections.slices:
+        raise source.error("no slice is named", 'Add [slices.NAME] with source = "FILE".', "slices")
+    return Recipe(
+        source,
+        sections.evaluator,
+        models={
+            name: value if isinstance(value, str) else source.convert(value, ModelRecipe, "models", name)
+            for name, value in sections.models.items()
+        },
+        slices={
+            name: source.convert({"source": value} if isinstance(value, str) else value, SliceRecipe, "slices", name)
+            for name, value in sections.slices.items()
+        },
+        params=sections.params,
+        limits=_limits(source, source.convert(sections.limits, _Limits, "limits")),
+        gate={rule: source.convert(value, float, "gate", rule) for rule, value in sections.gate.items()},
+        evidence={name: source.convert(value, str, "evidence", name) for name, value in sections.evidence.items()},
+    )
+
+
+def _parse(file: Path) -> tuple[RecipeText, dict[str, Any]]:
+    if not file.is_file():
+        raise BadInputError(f"There is no recipe {file}", hint="`artstore init` writes one to start from.")
+    if file.stat().st_size > MOST_BYTES:
+        raise BadInputError(f"{file} is over 10 MiB, which is too large for a recipe", hint="Name a TOML recipe.")
+    try:
+        text = file.read_text("utf-8-sig")
+        return RecipeText(file, text), tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInputError(f"{file}, line {line}: not UTF-8, which TOML must be", hint="Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadInputError(f"{file} is not valid TOML: {error}", hint="Text needs plain double quotes.") from None
+
+
+def _limits(source: RecipeText, written: _Limits) -> Limits:
+    values = msgspec.structs.asdict(written)
+    for key in ("budget", "stall"):
+        try:
+            values[key] = parse_duration(values[key])
+        except BadInputError as error:
+            raise source.error(error.message, error.hint, "limits", key) from None
+    if written.gpus > 1 and written.device == "cpu":
+        raise source.error('several GPUs, but device = "cpu"', "Remove one of the two.", "limits", "gpus")
+    return Limits(**values)
+
+
+def _reworded(problem: str) -> str:
+    for python, toml in {"`str`": "text in quotes", "`object`": "a table", "`array`": "a list"}.items():
+        problem = problem.replace(python, toml)
+    problem = problem.replace("Object missing required field", "missing key").replace("Invalid enum", "unknown")
+    return problem[0].lower() + problem[1:]
+
+
+def _expected(kind: type, place: str) -> str:
+    literals = (each for each in _types_at(kind, place) if isinstance(each, msgspec.inspect.LiteralType))
+    choices = [str(value) for each in literals for value in each.values]
+    return f"Choose from: {', '.join(choices)}." if choices else "`artstore init` writes a recipe that shows each form."
+
+
+def _fields_at(kind: type, place: str) -> list[msgspec.inspect.Field]:
+    structs = (each for each in _types_at(kind, place) if isinstance(each, msgspec.inspect.StructType))
+    return [field for struct in structs for field in struct.fields]
+
+
+def _types_at(kind: type, place: str) -> list[msgspec.inspect.Type]:
+    """The types allowed at a place such as `.expect.rows` inside `kind`."""
+    outer, dot, key = re.sub(r"\[.*?\]|`", "", place).rpartition(".")
+    if not dot:
+        return list(_alternatives(msgspec.inspect.type_info(kind)))
+    return [each for field in _fields_at(kind, outer) if field.encode_name == key for each in _alternatives(field.type)]
+
+
+def _alternatives(kind: msgspec.inspect.Type) -> Iterator[msgspec.inspect.Type]:
+    match kind:
+        case msgspec.inspect.UnionType():
+            for each in kind.types:
+                yield from _alternatives(each)
+        case msgspec.inspect.Metadata(type=inner) | msgspec.inspect.DictType(value_type=inner):
+            yield from _alternatives(inner)
+        case msgspec.inspect.CollectionType(item_type=inner):
+            yield from _alternatives(inner)
+        case _:
+            yield kind

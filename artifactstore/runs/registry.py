@@ -1,0 +1,97 @@
+"""Finds evaluators through their entry points, and hashes the source that they really import."""
+
+import ast
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from artifactstore.siblings import import_sibling
+from manifests.digest import Digest, digest_of, short
+from manifests.errors import BadInputError, IntegrityError, suggest
+from manifests.spec import EvaluatorSource, SpecDocument
+
+if TYPE_CHECKING:
+    from artifactstore.plugin import Evaluator
+
+GROUP = "artstore.evaluators"
+ENGINE_PACKAGE = "evaluators"
+# These decide what runs and when, not the numbers, so upgrading them does not void approvals.
+_MACHINERY = {"artifactstore", "manifests"}
+
+
+def load_evaluator(name: str) -> "Evaluator":
+    return cast("Evaluator", _entry_point(name).load())
+
+
+def evaluator_source(name: str) -> EvaluatorSource:
+    """Follow the evaluator's imports, lazy ones too, through its own code and the engine. Runs none of it."""
+    entry = _entry_point(name)
+    own = {entry.module.partition(".")[0], ENGINE_PACKAGE}
+    own |= {file.parts[0].removesuffix(".py") for file in (entry.dist.files if entry.dist else None) or ()}
+    modules: dict[str, Digest] = {}
+    pending, seen = [entry.module], set()
+    while pending:
+        module = pending.pop()
+        if module not in seen and (found := _own_module(module, own)) and found.origin:
+            source = Path(found.origin).read_bytes()
+            modules[module] = digest_of(source)
+            pending += _imports(source, found) if found.origin.endswith(".py") else []
+            pending += [module.rpartition(".")[0]]
+        seen.add(module)
+    return EvaluatorSource(name, dict(sorted(modules.items())))
+
+
+def require_approved_source(document: SpecDocument) -> None:
+    approved = document.spec.evaluator
+    present = evaluator_source(approved.name)
+    if changed := sorted({module for module, _ in approved.modules.items() ^ present.modules.items()}):
+        raise IntegrityError(
+            f"The source of `{approved.name}` has changed since spec {short(document.digest)} was prepared: "
+            + ", ".join(changed),
+            hint="Restore that source, or run `artstore prepare` and have the new spec approved.",
+        )
+
+
+def _entry_point(name: str) -> EntryPoint:
+    import_sibling(ENGINE_PACKAGE)
+    installed = entry_points(group=GROUP)
+    if name not in installed.names:
+        raise BadInputError(f"There is no evaluator `{name}`", hint=suggest(name, installed.names))
+    return installed[name]
+
+
+def _own_module(module: str, own: set[str]) -> ModuleSpec | None:
+    """Where a module would be imported from, unless it is part of Python, a library or the machinery."""
+    top, *rest = module.split(".")
+    if not top or top in sys.stdlib_module_names or top in _MACHINERY:
+        return None
+    found = importlib.util.find_spec(top)
+    if found is None or (top not in own and _is_installed(found)):
+        return None
+    for part in rest:
+        if found is None or found.submodule_search_locations is None:
+            return None
+        found = PathFinder.find_spec(f"{found.name}.{part}", list(found.submodule_search_locations))
+    return found
+
+
+def _is_installed(found: ModuleSpec) -> bool:
+    place = Path(found.origin or next(iter(found.submodule_search_locations or "/")))
+    return place.is_relative_to(sysconfig.get_path("purelib")) or bool(
+        {"site-packages", "dist-packages"} & {*place.parts}
+    )
+
+
+def _imports(source: bytes, importer: ModuleSpec) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source, importer.origin or "")):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), importer.parent)
+            yield base
+            yield from (f"{base}.{alias.name}" for alias in node.names)  # each name may be a submodule

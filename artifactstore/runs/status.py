@@ -1,0 +1,133 @@
+"""Where a spec stands, read from its records without changing any."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from artifactstore.approval.approvals import ApprovedSpec, approved_spec, latest_approval
+from artifactstore.approval.prepared import marks
+from artifactstore.runs.attempts import has_died
+from artifactstore.runs.board import Board, Snapshot, pinned_board
+from artifactstore.runs.budget import Budget
+from artifactstore.runs.cancel import is_cancelled
+from artifactstore.runs.slurm import queued_jobs
+from artifactstore.store.core import ArtifactStore
+from artifactstore.store.specs import sealed_digest
+from manifests.digest import Digest, short
+from manifests.errors import ArtstoreError, NotApprovedError
+from manifests.spec import SpecDocument
+
+State = Literal["unapproved", "queued", "running", "cancelled", "failed", "out of budget", "finished"]
+
+
+@dataclass(frozen=True)
+class CellStatus:
+    model: str | None
+    slice: str
+    chunks: int
+    finished_chunks: int
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    attempt: str
+    host: str
+    device: str
+    holds: list[str]
+
+
+@dataclass
+class Status:
+    spec: Digest
+    evaluator: str
+    recipe: str | None
+    state: State
+    cells: list[CellStatus]
+    budget: float
+    budget_left: float
+    result: Digest | None = None
+    reason: str = ""
+    next_step: str = ""
+    seconds_to_finish: float | None = None
+    workers: list[WorkerStatus] = field(default_factory=list)
+    jobs: dict[str, str] = field(default_factory=dict)
+
+
+def status(store: ArtifactStore, document: SpecDocument) -> Status:
+    spec = document.spec
+    found = Status(
+        spec=document.digest,
+        evaluator=spec.evaluator.name,
+        recipe=next((mark.label for mark in marks(store, document.digest)), None),
+        state="queued",
+        cells=[CellStatus(cell.model, cell.slice, cell.chunks, 0) for cell in spec.cells],
+        budget=spec.limits.budget,
+        budget_left=spec.limits.budget,
+        result=sealed_digest(store, document.digest),
+    )
+    if approved := latest_approval(store, document):
+        _add_progress(found, approved)
+    _add_next_step(found, store, document)
+    return found
+
+
+def _add_progress(found: Status, approved: ApprovedSpec) -> None:
+    found.budget_left = Budget(approved).left()
+    with suppress(ArtstoreError):  # a controller that is down must not hide what the store knows
+        found.jobs = {} if found.result else queued_jobs(approved)
+    if board := pinned_board(approved):
+        snapshot = board.snapshot()
+        found.cells = [
+            CellStatus(s.cell.model, s.cell.slice, s.cell.chunks, len(s.finished), s.failure and s.failure.message)
+            for s in snapshot.cells
+        ]
+        found.workers = _workers(board, snapshot)
+        found.seconds_to_finish = _seconds_to_finish(board, snapshot, len(found.workers))
+        if snapshot.failure and not snapshot.waiting:
+            found.state, found.reason = "failed", f"{snapshot.failure[0]}: {snapshot.failure[1].message}"
+        elif not found.budget_left and not board.drafted:
+            found.state = "out of budget"
+    if found.workers:
+        found.state = "running"
+    if is_cancelled(approved):
+        found.state = "cancelled"
+
+
+def _add_next_step(found: Status, store: ArtifactStore, document: SpecDocument) -> None:
+    name = short(document.digest)
+    if found.result:
+        found.state, found.reason, found.next_step = "finished", "", f"artstore result {name}"
+        # A pulled result's chunks were never here.
+        found.cells = [c if c.failure else CellStatus(c.model, c.slice, c.chunks, c.chunks) for c in found.cells]
+        return
+    try:
+        approved_spec(store, document)
+    except NotApprovedError as error:
+        found.state, found.reason, found.next_step = "unapproved", error.message.partition("\n")[0], error.hint
+    else:
+        found.next_step = {
+            "queued": "" if found.jobs else "artstore eval --worker",
+            "cancelled": f"artstore eval {name}",
+            "failed": f"artstore logs {name}",
+            "out of budget": f"artstore approve {name} --again",
+        }.get(found.state, "")
+
+
+def _workers(board: Board, snapshot: Snapshot) -> list[WorkerStatus]:
+    live = [attempt for attempt in board.attempts.live() if not has_died(attempt)]
+    labels = {task.name: task.label for task in snapshot.waiting}
+    holders = board.open_tasks(snapshot) if live else {}
+    return [
+        WorkerStatus(a.id, a.host, a.device, [labels.get(task, task) for task, by in holders.items() if by == a.id])
+        for a in live
+    ]
+
+
+def _seconds_to_finish(board: Board, snapshot: Snapshot, workers: int) -> float | None:
+    """At the pace of the chunks computed under this approval, taking all chunks as equal work."""
+    computed = len(board.claims.ever_claimed() - {task.name for task in snapshot.waiting}) if workers else 0
+    if not computed:
+        return None
+    used = sum(board.attempts.seconds(attempt.id) for attempt in board.attempts.all())
+    return round(used / board.approved.spec.limits.gpus / computed * len(snapshot.waiting) / workers, 1)

@@ -1,0 +1,84 @@
+"""Makes the result's files from the finished chunks, once every cell is accounted for."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from artifactstore import records
+from artifactstore.plugin import BaseParams, Evaluator, Finished, FinishedCell, Summary
+from artifactstore.runs.board import Board, CellState, Snapshot
+from artifactstore.runs.gate import judge
+from manifests.codec import decode
+from manifests.result import RESULT_FILE, CellResult, Result
+from manifests.run import Draft
+
+
+class DamagedChunkError(Exception):
+    def __init__(self, chunks: int) -> None:
+        self.chunks = chunks
+
+
+def draft_result(
+    board: Board, now: Snapshot, found: Snapshot, evaluator: Evaluator, params: BaseParams, alive: Callable[[], None]
+) -> None:
+    """Store the result and record it as the draft. `found` is what was already finished when this attempt began."""
+    store = board.approved.store
+    complete = [state for state in now.cells if not state.failure]
+    cells = [FinishedCell(state.cell, partial(_outputs, board, state, alive)) for state in complete]
+    with store.scratch() as folder:
+        summary = evaluator.summarise(Finished(board.approved.spec, cells, folder), params)
+        text = msgspec.json.encode(_result(board, now, found, summary).to_json())  # NaN becomes null
+        decode(text, Result, "The evaluator's summary")  # what is sealed must open again
+        (folder / RESULT_FILE).write_bytes(msgspec.json.format(text) + b"\n")
+        with store.writing():
+            records.create(store, board.approved.paths.draft, Draft(store.add(folder, kind="result").digest))
+
+
+def _outputs(board: Board, state: CellState, alive: Callable[[], None]) -> Iterator[pa.Table]:
+    for number in range(state.cell.chunks):
+        data = board.chunks.read(state.key, number)
+        if data is None:
+            raise DamagedChunkError(1 + _forget_damaged(board))
+        alive()
+        yield pa.ipc.open_stream(data).read_all()
+
+
+def _forget_damaged(board: Board) -> int:
+    """Find them all now, so that one restart mends them all."""
+    cells = board.snapshot().cells
+    return sum(board.chunks.read(state.key, number) is None for state in cells for number in state.finished)
+
+
+def _result(board: Board, now: Snapshot, found: Snapshot, summary: Summary) -> Result:
+    spec, metrics = board.approved.spec, iter(summary.metrics)
+    cells = [
+        _cell_result(state, {} if state.failure else next(metrics), reused=len(before.finished))
+        for state, before in zip(now.cells, found.cells, strict=True)
+    ]
+    dropped = sum(cell.status == "dropped" for cell in cells)
+    return Result(
+        spec=board.approved.document.digest,
+        evaluator=spec.evaluator.name,
+        environment=board.environment,
+        cells=tuple(cells),
+        comparisons=tuple(summary.comparisons),
+        gate=tuple(judge(spec.gate, summary.comparisons, dropped)),
+        notes=tuple(summary.notes),
+        views=tuple(summary.views),
+        contains_inputs=summary.contains_inputs,
+    )
+
+
+def _cell_result(state: CellState, metrics: Mapping[str, Any], reused: int) -> CellResult:
+    return CellResult(
+        model=state.cell.model,
+        slice=state.cell.slice,
+        status="dropped" if state.failure else "complete",
+        metrics=dict(metrics),
+        chunks=state.cell.chunks,
+        reused_chunks=reused,
+        reason=state.failure.message if state.failure else None,
+    )
