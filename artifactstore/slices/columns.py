@@ -13,6 +13,7 @@ from manifests.rows import Row
 # The columns that make up each kind of row. The last two are looked for only when there is nothing else.
 SHAPES = (("text",), ("prompt", "completion"), ("messages",), ("tokens", "answer_start"), ("moves",), ("system",))
 CONTENT = tuple(role for shape in SHAPES for role in shape)
+RATINGS = ("WhiteElo", "BlackElo")  # kept with a game, without being asked for
 
 Messages = tuple[dict[str, Any], ...]
 
@@ -26,7 +27,7 @@ def content_names(recipe: RowsRecipe) -> set[str]:
 def used_names(recipe: RowsRecipe) -> set[str]:
     """The folded names of all the columns that the recipe may read."""
     named = [*(getattr(recipe, role) or role for role in (*CONTENT, "id", "group")), *recipe.keep, *recipe.where]
-    named.append("attention_mask")
+    named += ["attention_mask", *RATINGS]
     return {folded(name) for name in named if isinstance(name, str)}
 
 
@@ -42,6 +43,7 @@ class Columns:
         self.kept = {name: find_column(name, names) or name for name in recipe.keep}
         if "tokens" in self.content and (mask := find_column("attention_mask", names)):
             self.content["attention_mask"] = mask
+        self.ratings = {name: find_column(name, names) or name for name in RATINGS if "moves" in self.content}
         self.pad = recipe.pad
         self.typed = typed
 
@@ -58,6 +60,12 @@ class Columns:
             fields = {"messages": conversation(**fields)}
         if self.kept:
             fields["columns"] = {name: kept(values.get(column), self.typed) for name, column in self.kept.items()}
+        if self.ratings:
+            written = {
+                name: str(values.get(column)).strip().removesuffix(".0") for name, column in self.ratings.items()
+            }
+            ratings = {name: int(text) for name, text in written.items() if text.isdecimal() and len(text) <= 4}
+            fields["columns"] = fields.get("columns", {}) | ratings
         return Row(name, group, **fields)
 
 

@@ -47,6 +47,7 @@ class RowsRecipe(Table, frozen=True):
     encoding: str | None = None
     quoting: bool = True
     unit: Literal["line", "paragraph", "file"] | None = None
+    damaged: Literal["error", "skip"] = "error"
     dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
     offsets: str | None = None
     block: Positive | None = None

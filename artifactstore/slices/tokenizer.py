@@ -4,7 +4,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, chain, takewhile
 from operator import eq, itemgetter
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from artifactstore.plugin import ModelFiles
+from artifactstore.slices.words import WordEncoder, cuts_between_words
 from manifests.codec import fingerprint
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError
@@ -63,6 +64,8 @@ class Tokenizer:
         """Each text's ids, and the tokens that overlap each of its spans."""
         if self._backend is None:
             return [self._encode_without_offsets(*pair) for pair in zip(texts, spans, strict=True)]
+        if self._words is not None:
+            return [self._join(*pair, marked) for pair, marked in zip(self._words.encode(texts), spans, strict=True)]
         whole = [not marked or marked == [(0, len(text))] for text, marked in zip(texts, spans, strict=True)]
         encode = self._backend.encode_batch_fast if all(whole) else self._backend.encode_batch
         return [
@@ -82,6 +85,27 @@ class Tokenizer:
         backend.post_processor = None
         backend.encode_special_tokens = self.library.split_special_tokens
         return backend
+
+    @cached_property
+    def _words(self) -> WordEncoder | None:
+        return WordEncoder(self._backend) if cuts_between_words(self._backend.to_str()) else None
+
+    def _join(self, words: list[str], pieces: list[list[int]], spans: CharSpans) -> tuple[list[int], CharSpans]:
+        """Offsets are needed only inside the words where a span starts or ends."""
+        ids = list(chain.from_iterable(pieces))
+        if not spans or spans == [(0, sum(map(len, words)))]:
+            return ids, [(0, len(ids))] * len(spans)
+        characters = list(accumulate(map(len, words), initial=0))
+        tokens = list(accumulate(map(len, pieces), initial=0))
+
+        def position(character: int, is_end: bool) -> int:
+            word = bisect_right(characters, character) - 1
+            if (inside := character - characters[word]) == 0:
+                return tokens[word]
+            offsets = self._backend.encode(words[word], add_special_tokens=False).offsets
+            return tokens[word] + _overlapping(offsets, [(inside, inside)])[0][is_end]
+
+        return ids, [(position(start, False), position(end, True)) for start, end in spans]
 
     def _encode_without_offsets(self, text: str, spans: CharSpans) -> tuple[list[int], CharSpans]:
         """For tokenizers written in Python: a span starts where the ids stop being those of the text before it."""

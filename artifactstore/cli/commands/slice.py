@@ -54,6 +54,7 @@ def _column_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--encoding", metavar="NAME", help="The files' encoding.  [default: utf-8]")
 @click.option("--no-quoting", is_flag=True, help="CSV and TSV: quotes are plain text.")
 @click.option("--unit", type=click.Choice(["line", "paragraph", "file"]), help="Plain text: a row.  [default: line]")
+@click.option("--damaged", type=click.Choice(["error", "skip"]), help="PGN: a damaged or cut game.  [default: error]")
 @click.option("--dtype", metavar="NAME", help=".bin: the type of a token id, such as uint16.")
 @click.option("--offsets", metavar="FILE", help="Token arrays: each row's start.")
 @click.option("--block", **_POSITIVE, help="Token arrays: the length of a row.")

@@ -5,6 +5,7 @@ from artifactstore.slices.readers.base import Reader
 from artifactstore.slices.readers.delimited import read_delimited
 from artifactstore.slices.readers.json_rows import read_json, read_jsonl
 from artifactstore.slices.readers.parquet import read_parquet
+from artifactstore.slices.readers.pgn import read_pgn
 from artifactstore.slices.readers.plain_text import read_text
 
 READERS = {
@@ -14,6 +15,7 @@ READERS = {
     "tsv": Reader(read_delimited, (".tsv", ".tab"), ("encoding", "quoting"), typed=False),
     "parquet": Reader(read_parquet, (".parquet", ".pq"), unit="row"),
     "text": Reader(read_text, (".txt", ".text", ".md", ".raw"), ("encoding", "unit")),
+    "pgn": Reader(read_pgn, (".pgn",), ("encoding", "damaged"), typed=False, filters=True),
     "npy": Reader(read_npy, (".npy",), ("offsets", "block"), unit="row"),
     "bin": Reader(read_bin, (".bin",), ("dtype", "offsets", "block"), unit="row"),
 }
