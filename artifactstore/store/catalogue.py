@@ -29,6 +29,14 @@ def artifact_folder(digest: Digest) -> str:
     return f"{ARTIFACTS}/{to_hex(digest)}"
 
 
+def manifest_name(digest: Digest) -> str:
+    return f"{artifact_folder(digest)}/{MANIFEST}"
+
+
+def note_name(digest: Digest, note: bytes) -> str:
+    return f"{artifact_folder(digest)}/note-{to_hex(digest_of(note))}.json"
+
+
 def digests_in(volume: Volume, folder: str) -> list[Digest]:
     return [from_hex(name) for name in sorted(list_folder(volume.path(folder))) if HEX.fullmatch(name)]
 
@@ -43,10 +51,10 @@ def find_artifact(volume: Volume, digest: Digest) -> Artifact | None:
     try:
         data = _read_checked(f"{folder}/{MANIFEST}", digest, digest)
         notes = [_read_checked(f"{folder}/{name[0]}", from_hex(name[1]), digest) for name in note_names]
-    except FileNotFoundError:
-        if MANIFEST in names or not os.path.isdir(folder):  # removed while it was being read
-            return None
-        raise _damaged(digest, f"{folder}/{MANIFEST} is missing") from None
+    except FileNotFoundError as error:
+        if sorted(list_folder(folder)) != names:  # it was removed or repaired while it was being read
+            return find_artifact(volume, digest)
+        raise _damaged(digest, f"{error.filename} is missing") from None
     manifest = decode(data, Manifest, folder)
     return Artifact(digest, manifest, tuple(decode(note, Note, folder) for note in notes), volume, ONLY_NAMED in names)
 
@@ -73,11 +81,11 @@ def record_artifact(volume: Volume, manifest: bytes, notes: Iterable[Note], *, o
     """Publish a manifest, whose blobs are on disk unless it is `only_named`, and then its notes."""
     digest = digest_of(manifest)
     folder = artifact_folder(digest)
-    encoded = {f"{folder}/note-{to_hex(digest_of(data))}.json": data for data in map(encode, notes)}
+    encoded = {note_name(digest, data): data for data in map(encode, notes)}
     with volume.writing() as staging:
         if only_named and not has_artifact(volume, digest):
             volume.publish({f"{folder}/{ONLY_NAMED}": b""})
-        _publish_or_repair(volume, staging, {f"{folder}/{MANIFEST}": manifest})
+        _publish_or_repair(volume, staging, {manifest_name(digest): manifest})
         _publish_or_repair(volume, staging, encoded)
         if not only_named:
             with suppress(FileNotFoundError):
@@ -108,5 +116,5 @@ def _read_checked(path: str, digest: Digest, artifact: Digest) -> bytes:
 def _damaged(artifact: Digest, cause: str) -> IntegrityError:
     return IntegrityError(
         f"The artifact {short(artifact)} is damaged: {cause}",
-        hint=f"Add the same files again to repair it, or give it up with `artstore rm {short(artifact)}`.",
+        hint=f"Add it again, as before, to repair it, or give it up with `artstore rm {short(artifact)}`.",
     )

@@ -92,7 +92,7 @@ class Disk:
         except FileExistsError:
             created = os.stat(file).st_nlink > 1  # NFS says "exists" when it repeats a link that did succeed
         except FileNotFoundError:
-            if not os.path.exists(file):
+            if not exists(file):
                 raise
             self.make_folders(staging, name.rpartition("/")[0])  # it was replaced or collected while empty
             return self._link(staging, file, name)
@@ -143,6 +143,15 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
 def read_file(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return file.readall()
+
+
+def exists(path: str) -> bool:
+    """Unlike `os.path.exists`, this does not take a path that cannot be looked at for one that is not there."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def list_folder(path: str) -> list[str]:

@@ -26,7 +26,7 @@ from manifests.errors import ArtstoreError
 LEASES = "leases"
 ANSWER_EVERY = 2.0
 # Seconds of silence after which a holder counts as gone. Nobody waits for scratch space, so it gets the longest.
-PATIENCE = {"writer": 120.0, "gc": 120.0, "scratch": 86_400.0}
+PATIENCE = {"writer": 120.0, "gc": 120.0, "scratch": 3_600.0}
 
 Role = Literal["writer", "gc", "scratch"]
 
@@ -56,7 +56,7 @@ class Lease:
         return f"process {self.pid} on {'this' if self.machine == this_machine() else 'another'} machine"
 
     def known_dead(self) -> bool:
-        return self.ended or (self.machine == this_machine() and _has_exited(self.pid))
+        return self.ended or (self.machine == this_machine() and has_exited(self.pid))
 
     def abandoned(self, disk: Disk) -> bool:
         """Whether the holder is dead, or has left this machine's question unanswered for too long."""
@@ -66,7 +66,7 @@ class Lease:
         try:
             return time.monotonic() - float(read_file(question)) > PATIENCE[self.role]
         except (FileNotFoundError, ValueError):
-            with suppress(FileNotFoundError, PermissionError):
+            with suppress(OSError):  # the lease may just have ended, and gc must also work on a full disk
                 os.rename(disk.stage(self.folder, repr(time.monotonic()).encode()), question)
         except PermissionError:
             # Its holder has not yet opened it to the group, and so has not begun. If it lives, it starts over.
@@ -94,8 +94,10 @@ def hold(disk: Disk, role: Role) -> Iterator[Lease]:
             yield lease
     finally:
         released.set()
-        with suppress(OSError):
+        try:
             lease.end()
+        except OSError:  # a full disk may refuse even the rename
+            shutil.rmtree(lease.folder, ignore_errors=True)
     answering.join()
 
 
@@ -153,7 +155,8 @@ def _answer(folder: str, released: threading.Event) -> None:
                     os.unlink(f"{folder}/{name}")
 
 
-def _has_exited(pid: int) -> bool:
+def has_exited(pid: int) -> bool:
+    """True only when a process of this machine is certainly gone."""
     import psutil
 
     try:

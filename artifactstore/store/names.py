@@ -38,7 +38,7 @@ def history(volume: Volume, name: str) -> list[Digest]:
         return []
     folder = volume.path(_folder(name))
     newest = max((int(found[1]) for found in map(_VERSION_FILE.fullmatch, list_folder(folder)) if found), default=0)
-    files = (f"{folder}/v{number}.json" for number in range(1, newest + 1))
+    files = (volume.path(version_name(name, number)) for number in range(1, newest + 1))
     try:
         return [decode(read_file(file), Version, file).artifact for file in files]
     except FileNotFoundError as error:
@@ -68,7 +68,7 @@ def assign(volume: Volume, name: str, artifact: Digest) -> None:
     while (versions := history(volume, name))[-1:] != [artifact]:
         if _claim(volume, name, len(versions) + 1, artifact):
             return
-    volume.disk.flush_names([f"{_folder(name)}/v{len(versions)}.json"])
+    volume.disk.flush_names([version_name(name, len(versions))])
 
 
 def adopt(volume: Volume, name: str, versions: Sequence[Digest]) -> bool:
@@ -79,8 +79,12 @@ def adopt(volume: Volume, name: str, versions: Sequence[Digest]) -> bool:
     return ours == list(versions)
 
 
+def version_name(name: str, number: int) -> str:
+    return f"{_folder(name)}/v{number}.json"
+
+
 def _claim(volume: Volume, name: str, number: int, artifact: Digest) -> bool:
-    return bool(volume.publish({f"{_folder(name)}/v{number}.json": encode(Version(artifact))}))
+    return bool(volume.publish({version_name(name, number): encode(Version(artifact))}))
 
 
 def _folder(name: str) -> str:

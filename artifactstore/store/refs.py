@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from artifactstore.store import names
 from artifactstore.store.catalogue import ARTIFACTS, digests_in, has_artifact
+from artifactstore.store.disk import exists
 from artifactstore.store.spec_layout import SPECS, SpecPaths
 from artifactstore.store.volume import Volume
 from manifests.digest import PREFIX, Digest, from_hex, short, to_hex
@@ -16,13 +17,13 @@ _VERSIONED = re.compile(r"(.+)@v(\d{1,9})")
 
 
 def is_spec(volume: Volume, digest: Digest) -> bool:
-    return (volume.root / SpecPaths(digest).spec).exists()
+    return exists(volume.path(SpecPaths(digest).spec))
 
 
 def has_spec_records(volume: Volume, digest: Digest) -> bool:
     """Whether a spec is here, or has been approved or sealed here and then lost its file."""
     paths = SpecPaths(digest)
-    return any((volume.root / path).exists() for path in (paths.spec, paths.grants, paths.seal))
+    return any(exists(volume.path(path)) for path in (paths.spec, paths.grants, paths.seal))
 
 
 def lookup(volume: Volume, ref: str) -> Digest:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from artifactstore.store.catalogue import ARTIFACTS, artifact_folder, digests_in, has_artifact
-from artifactstore.store.disk import flush_each, list_folder, unique_path
+from artifactstore.store.disk import exists, flush_each, list_folder, unique_path
 from artifactstore.store.graph import Graph
 from artifactstore.store.hash_cache import Stamp, stamp_at
 from artifactstore.store.refs import has_spec_records
@@ -18,6 +18,7 @@ from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError
 
 BEAT_WAIT = 2.5  # longer than a guardian's pause between heartbeats
+_IN_USE_HINT = "Wait for that to end. If it has died elsewhere, the same command goes through in an hour."
 
 
 def remove(volume: Volume, refs: Sequence[str], *, dry_run: bool = False) -> list[Digest]:
@@ -40,8 +41,8 @@ def remove(volume: Volume, refs: Sequence[str], *, dry_run: bool = False) -> lis
 
 def discard(volume: Volume, trash: str, parent: str, folders: Iterable[str]) -> None:
     """Take folders out of `parent` for good, so that a power cut cannot bring them back without what they point to."""
-    if os.path.isdir(volume.path(parent)):
-        for folder in filter(os.path.isdir, map(volume.path, folders)):
+    if exists(volume.path(parent)):
+        for folder in filter(exists, map(volume.path, folders)):
             os.rename(folder, unique_path(trash))
         flush_each([volume.path(parent)])
 
@@ -59,7 +60,7 @@ def _require_unneeded(graph: Graph, targets: dict[Digest, str], refs: Sequence[s
         if users:
             raise BadInputError(f"{ref} is still needed by {', '.join(users)}", hint="Remove those first, or with it.")
         if digest in in_view and not in_view[digest].abandoned(graph.volume.disk):
-            raise ArtstoreError(f"{ref} is in use by {in_view[digest].holder}", hint="Wait for that to end.")
+            raise ArtstoreError(f"{ref} is in use by {in_view[digest].holder}", hint=_IN_USE_HINT)
 
 
 def _require_last_name(graph: Graph, digest: Digest, refs: Sequence[str]) -> None:
@@ -90,4 +91,4 @@ def _heartbeats(volume: Volume, spec: Digest) -> dict[str, Stamp | None]:
     paths = SpecPaths(spec)
     folders = [volume.path(paths.run(approval).attempts) for approval in digests_in(volume, paths.runs)]
     attempts = [f"{folder}/{name}" for folder in folders for name in list_folder(folder) if not name.startswith(".")]
-    return {each: stamp_at(f"{each}/beat") for each in attempts if not os.path.exists(f"{each}/ended.json")}
+    return {each: stamp_at(f"{each}/beat") for each in attempts if not exists(f"{each}/ended.json")}

@@ -1,0 +1,215 @@
+"""A fault at any I/O step leaves the source untouched and everything visible whole, and the retry succeeds."""
+
+import errno
+import os
+import random
+import shutil
+import signal
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from artifactstore import Store
+from artifactstore.store import disk, ingest, leases
+from artifactstore.store.specs import sealed_result, stored_specs
+from manifests.digest import digest_of
+from manifests.errors import ArtstoreError
+from tests.support.faults import Trace, at_step, steps
+from tests.support.stored import (
+    add_files,
+    contents,
+    exit_code,
+    publish_result,
+    read_tree,
+    start_child,
+    store_spec,
+    write_tree,
+)
+
+OLD = {"shared": b"in both"}
+NEW = {"shared": b"in both", "deep/streamed": b"large enough to be streamed"}
+
+
+class Adding:
+    def set_up(self, store):
+        add_files(store, OLD, name="old")
+
+    def run(self, store):
+        store.add("source", name="new", parents=["old"])
+
+    def check_whole(self, store):
+        assert not store.history("new") or self.is_done(store)
+
+    def is_done(self, store):
+        new = store.resolve("new")
+        return contents(new) == NEW and new.parents == (store.resolve("old").digest,) and len(store.history("new")) == 1
+
+
+class Sealing:
+    def set_up(self, store):
+        self.spec = store_spec(store, add_files(store, OLD, name="old"))
+
+    def run(self, store):
+        publish_result(store, self.spec, "source")
+
+    def check_whole(self, store):
+        assert sealed_result(store, self.spec.digest) is None or self.is_done(store)
+
+    def is_done(self, store):
+        result = sealed_result(store, self.spec.digest)
+        return result.kind == "result" and contents(result) == NEW
+
+
+class Collecting:
+    """Removes a sealed spec and its checkpoint, which shares a blob with one that stays, and collects them."""
+
+    def set_up(self, store):
+        self.kept = store_spec(store, add_files(store, OLD, name="old"))
+        self.checkpoint = add_files(store, OLD | {"weights": b"unwanted"})
+        self.spec = store_spec(store, self.checkpoint)
+        publish_result(store, self.spec, "source")
+
+    def run(self, store):
+        present = [*stored_specs(store), *(artifact.digest for artifact in store.ls())]
+        store.rm(*(digest for digest in (self.spec.digest, self.checkpoint.digest) if digest in present))
+        store.gc()
+
+    def check_whole(self, store):
+        assert self.kept.digest in stored_specs(store)
+        assert store.read(digest_of(b"a chunk"))
+
+    def is_done(self, store):
+        return stored_specs(store) == [self.kept.digest] and len(store.ls()) == 3
+
+
+@pytest.fixture(params=[Adding, Sealing, Collecting])
+def job(request, monkeypatch):
+    monkeypatch.setattr(ingest, "LARGE", 20)
+    write_tree("source", NEW)
+    job = request.param()
+    job.set_up(Store("before"))
+    return job
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Leases left in this process's name, or from before a reboot, end when their holder does not answer."""
+    monkeypatch.setattr(leases, "PATIENCE", dict.fromkeys(leases.PATIENCE, 0))
+
+
+def fresh_store():
+    shutil.rmtree("store", ignore_errors=True)
+    return Store(shutil.copytree("before", "store", copy_function=os.link))
+
+
+def count_steps(job, reads=False):
+    store, names = fresh_store(), []
+    with steps(names.append, reads=reads):
+        job.run(store)
+    return len(names)
+
+
+def check_and_retry(job, store):
+    with steps():
+        assert read_tree("source") == NEW
+        assert store.verify().ok
+        assert contents(store.resolve("old")) == OLD
+        job.check_whole(store)
+        job.run(store)
+        assert job.is_done(store)
+        assert store.verify().ok
+
+
+def visible(files):
+    return frozenset((path, data) for path, data in files.items() if not path.startswith("leases/"))
+
+
+def test_a_kill_at_any_step(job):
+    def run_until(step):
+        with steps(at_step(step, lambda: os.kill(os.getpid(), signal.SIGKILL))):
+            job.run(store)
+
+    for step in range(count_steps(job)):
+        store = fresh_store()
+        assert exit_code(start_child(run_until, step)) == -signal.SIGKILL
+        check_and_retry(job, store)
+
+
+@pytest.mark.parametrize(("code", "reads"), [(errno.ENOSPC, False), (errno.EIO, True)], ids=["disk full", "I/O error"])
+def test_an_error_at_any_step(job, code, reads, impatient):
+    def fail():
+        raise OSError(code, os.strerror(code))
+
+    outcomes = set()
+    for step in range(count_steps(job, reads)):
+        store, claimed_success = fresh_store(), False
+        with suppress(OSError, ArtstoreError), steps(at_step(step, fail), reads=reads):
+            job.run(store)
+            claimed_success = True
+        assert not claimed_success or job.is_done(store)
+        if (outcome := frozenset(read_tree("store").items())) not in outcomes:
+            outcomes.add(outcome)
+            check_and_retry(job, store)
+    assert len(outcomes) > 3
+
+
+def restored(files):
+    shutil.rmtree("restored", ignore_errors=True)
+    return Store(write_tree("restored", files), create=False)
+
+
+@pytest.mark.parametrize("big_batch", [disk.BIG_BATCH, 1], ids=["fsync", "syncfs"])
+def test_a_power_cut_at_any_step(job, big_batch, monkeypatch, impatient):
+    monkeypatch.setattr(disk, "BIG_BATCH", big_batch)
+    store, chance = fresh_store(), random.Random(0)
+    with closing(Trace(store.root)) as trace:
+        with steps(trace.note, trace.flushed):
+            job.run(store)
+        trace.note()
+
+    fates = [lambda: False, *[lambda: chance.random() < 0.8] * 3]
+    wrecks = [trace.after_power_cut(moment, survives) for moment in trace.moments for survives in fates]
+    distinct = {visible(files): files for files in wrecks}
+    assert len(distinct) > 3
+    for files in distinct.values():
+        check_and_retry(job, restored(files))
+    assert job.is_done(restored(trace.after_power_cut(trace.moments[-1])))
+
+
+def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
+    def interrupt_flush(inode):
+        interrupt(inode)
+        trace.flushed(inode)
+
+    def die():
+        raise KeyboardInterrupt
+
+    flushes, store = [], fresh_store()
+    with steps(flushed=flushes.append):
+        job.run(store)
+    for number in range(len(flushes)):
+        store, interrupt = fresh_store(), at_step(number, die)
+        with closing(Trace(store.root)) as trace:
+            with steps(flushed=interrupt_flush):
+                with pytest.raises(KeyboardInterrupt):
+                    job.run(store)
+                job.run(store)
+            trace.note()
+        after = restored(trace.after_power_cut(trace.moments[-1]))
+        assert job.is_done(after)
+        assert after.verify().ok
+
+
+def test_a_kill_while_a_store_is_being_made_does_not_spoil_the_folder():
+    def make_until(step):
+        with steps(at_step(step, lambda: os.kill(os.getpid(), signal.SIGKILL))):
+            Store(f"store-{step}")
+
+    step = 0
+    while exit_code(start_child(make_until, step)):
+        with steps():
+            assert contents(add_files(Store(f"store-{step}"), OLD)) == OLD
+        assert Path(f"store-{step}/.gitignore").read_text() == "*\n"
+        step += 1
+    assert step > 10

@@ -1,0 +1,120 @@
+"""Writers and gc take turns, and a holder that has died, here or elsewhere, never blocks the others for good."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from artifactstore import Store
+from artifactstore.store import gc, leases, turns
+from artifactstore.store.turns import collectors_turn
+from manifests.artifact import Entry
+from manifests.errors import ArtstoreError
+from tests.support.stored import add_files, contents, exit_code, start_child, write_tree
+
+
+@pytest.fixture
+def other(store, monkeypatch):
+    """The same store as another process has it, with little time for waiting."""
+    monkeypatch.setattr(turns, "DRAIN_LIMIT", 0.01)
+    monkeypatch.setattr(turns, "WAIT_LIMIT", 0.2)
+    return Store(store.root)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(leases, "PATIENCE", dict.fromkeys(leases.PATIENCE, 0))
+    monkeypatch.setattr(leases, "ANSWER_EVERY", 3_600)
+
+
+def test_gc_waits_for_a_writer_but_not_for_ever(store, other):
+    with store.writing():
+        blob = store.put(b"not yet named by any record")
+        with pytest.raises(ArtstoreError, match="busy with a write by process"):
+            other.gc()
+        assert store.has_blob(blob)
+    assert other.gc().blobs == 1
+
+
+def test_a_writer_waits_for_gc_but_not_for_ever_and_a_plain_record_does_not_wait(store, other):
+    with collectors_turn(store.disk):
+        with pytest.raises(ArtstoreError, match="busy with gc"):
+            other.put(b"blob")
+        with pytest.raises(ArtstoreError, match="busy with gc"):
+            other.gc()
+        assert other.publish({"ticket": b""})
+
+
+def test_a_gc_that_waits_for_a_slow_writer_holds_up_no_other(store, monkeypatch):
+    monkeypatch.setattr(turns, "DRAIN_LIMIT", 0.01)
+    with ThreadPoolExecutor() as pool:
+        with store.writing():
+            collecting = pool.submit(Store(store.root).gc)
+            assert wait([collecting], timeout=0.1).not_done
+            add_files(Store(store.root), {"quick": b""})
+        assert collecting.result().blobs == 0
+
+
+@pytest.mark.parametrize("role", ["writer", "gc", "scratch"])
+def test_the_lease_of_a_killed_process_is_cleared_at_once(store, other, role):
+    def die_holding():
+        with leases.hold(store.disk, role) as lease:
+            write_tree(lease.folder, {"half-written": b"12345"})
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    child = start_child(die_holding)
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # dead, and not even reaped
+
+    freed = other.gc()
+    assert (freed.leftovers, freed.bytes, os.listdir(store.root / "leases")) == (1, 5, [])
+    assert exit_code(child) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(("role", "work"), [("writer", Store.gc), ("gc", lambda store: store.put(b""))])
+def test_a_silent_lease_from_another_machine_is_cleared_by_our_own_clock(store, other, role, work, monkeypatch):
+    folder = store.root / f"leases/{role}-0123abcd-{os.getpid()}-00"
+    folder.mkdir()
+    os.utime(folder, (0, 0))  # that machine's clock says nothing
+    with pytest.raises(ArtstoreError, match="another machine"):
+        work(other)
+
+    monkeypatch.setitem(leases.PATIENCE, role, 0.1)
+    work(other)
+    assert not folder.exists()
+
+
+def test_a_live_holder_on_another_machine_keeps_its_scratch_by_answering(store, other, monkeypatch):
+    monkeypatch.setattr(leases, "ANSWER_EVERY", 0.01)
+    monkeypatch.setitem(leases.PATIENCE, "scratch", 0)
+    with store.scratch() as folder:
+        monkeypatch.setattr(leases, "this_machine", lambda: "0123abcd")
+        for _ in range(3):
+            other.gc()
+            while list(folder.parent.glob(".asked-by-*")):
+                time.sleep(0.01)
+        assert folder.exists()
+
+
+def test_a_writer_mistaken_for_dead_publishes_nothing_afterwards(store, other, impatient):
+    with pytest.raises(ArtstoreError, match="took it for dead"), store.writing():
+        blob = store.put(b"chunk")
+        other.gc()
+        store.publish({"chunks/record": blob.encode()})
+    assert not (store.root / "chunks/record").exists()
+    assert store.compose([Entry("chunk", 5, store.put(b"chunk"))])
+
+
+def test_a_gc_mistaken_for_dead_deletes_nothing_afterwards(store, other, impatient, monkeypatch):
+    def freeze_then_sweep(*plan):
+        add_files(other, {"file": b"garbage a moment ago"}, name="revived")
+        sweep(*plan)
+
+    sweep = gc._sweep
+    monkeypatch.setattr(gc, "_sweep", freeze_then_sweep)
+    store.put(b"garbage a moment ago")
+
+    with pytest.raises(ArtstoreError, match="took it for dead"):
+        store.gc()
+    assert contents(store.resolve("revived")) == {"file": b"garbage a moment ago"}

@@ -1,0 +1,93 @@
+"""Records have one encoding and so one digest, and what does not decode is told apart from what is too new."""
+
+import json
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from manifests.artifact import Entry, Manifest, Note
+from manifests.attestation import APPROVAL_TYPE, Approval, signed_bytes
+from manifests.codec import decode, encode
+from manifests.digest import digest_of
+from manifests.errors import BadInputError, IntegrityError
+from manifests.references import references
+from manifests.spec import SpecDocument
+from tests.support.stored import envelope_over, spec_over
+
+A, B, C, D = (digest_of(bytes([number])) for number in range(4))
+SPEC = spec_over(A, B, C)
+
+
+def test_a_digest_is_sha256():
+    assert digest_of(b"abc") == "sha256:ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
+
+
+@given(st.lists(st.builds(Entry, st.text(), st.integers(0, 2**53 - 1), st.just(A))))
+def test_a_manifests_fast_encoding_is_rfc_8785_and_reads_back(entries):
+    manifest = Manifest(tuple(entries))
+    assert manifest.to_bytes() == encode(manifest)
+    assert decode(manifest.to_bytes(), Manifest, "it") == manifest
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 2**53])
+def test_a_number_with_no_exact_json_form_is_refused(value):
+    with pytest.raises(BadInputError, match="no exact JSON form"):
+        encode({"value": value})
+
+
+@pytest.mark.parametrize("digest", ["sha256:../../etc", A + "\n", A.upper(), A[:-1], A.removeprefix("sha256:")])
+def test_a_digest_that_could_not_be_a_file_name_does_not_decode(digest):
+    with pytest.raises(IntegrityError, match="the note is damaged"):
+        decode(json.dumps({"artifact": digest, "kind": "files"}).encode(), Note, "the note")
+
+
+def test_a_newer_format_asks_for_an_upgrade_and_is_not_called_damage():
+    with pytest.raises(BadInputError, match="format 2"):
+        decode(b'{"format": 2, "tree": {}}', Manifest, "it")
+
+
+def test_reformatting_a_spec_keeps_its_digest_and_a_field_that_no_approver_sees_is_refused():
+    fields = dict(reversed(json.loads(encode(SPEC)).items()))
+    assert SpecDocument.from_json(json.dumps(fields, indent=3).encode(), "it").digest == digest_of(encode(SPEC))
+
+    with pytest.raises(IntegrityError, match="unknown field"):
+        SpecDocument.from_json(json.dumps(fields | {"hidden": 1}).encode(), "it")
+
+
+def test_a_cells_key_follows_the_request_and_neither_labels_nor_limits():
+    replace = msgspec.structs.replace
+    relabelled = replace(
+        spec_over(A, B, C, budget=1.0),
+        models=(replace(SPEC.models[0], name="other"),),
+        cells=(replace(SPEC.cells[0], models=("other",), slice="other"),),
+    )
+    assert relabelled.cell_keys() == SPEC.cell_keys()
+
+    changed = [
+        spec_over(D, B, C),
+        spec_over(A, B, D),
+        replace(SPEC, params={"dtype": "bfloat16"}),
+        replace(SPEC, evaluator=replace(SPEC.evaluator, modules={"toy": D})),
+    ]
+    assert len({spec.cell_keys()[0] for spec in [SPEC, *changed]}) == 5
+
+
+def test_a_spec_references_every_artifact_that_it_binds():
+    replace = msgspec.structs.replace
+    adapter, training = digest_of(b"adapter"), digest_of(b"training")
+    model = replace(SPEC.models[0], weights=replace(SPEC.models[0].weights, adapter=adapter), trained_on=(training,))
+    spec = replace(SPEC, models=(model,), evidence={"log": D})
+
+    assert {reference.digest for reference in references(spec)} == {A, B, C, D, adapter, training}
+
+
+def test_a_signature_covers_the_bytes_of_the_dsse_specifications_example():
+    expected = b"DSSEv1 29 http://example.com/HelloWorld 11 hello world"
+    assert signed_bytes("http://example.com/HelloWorld", b"hello world") == expected
+
+
+def test_a_provenance_statement_cannot_pass_for_an_approval():
+    with pytest.raises(IntegrityError, match="Expected a statement of type"):
+        envelope_over(A).statement(APPROVAL_TYPE, Approval)

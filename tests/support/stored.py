@@ -1,0 +1,108 @@
+"""Folders to add, damage to do, and specs with their records, for tests of the store that run no evaluator."""
+
+import multiprocessing
+import os
+from pathlib import Path
+
+from artifactstore.store.spec_layout import SpecPaths, chunk_folder
+from manifests import attestation, spec
+from manifests.codec import encode
+from manifests.digest import digest_of
+from manifests.run import ChunkRecord, Draft
+
+APPROVAL = digest_of(b"an approval")
+ENVIRONMENT = digest_of(b"an environment")
+
+
+def write_tree(folder, files):
+    for path, data in files.items():
+        Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, path).write_bytes(data)
+    return Path(folder)
+
+
+def read_tree(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def add_files(store, files, **options):
+    with store.scratch() as folder:
+        return store.add(write_tree(folder, files), **options)
+
+
+def contents(artifact):
+    found = {}
+    for entry in artifact.manifest.files:
+        with artifact.open(entry.path) as file:
+            found[entry.path] = file.read()
+    return found
+
+
+def flip_byte(file):
+    """Damage a file, and hide it as well as a program can: the size and the modification time stay."""
+    before = os.stat(file)
+    os.chmod(file, 0o600)
+    with open(file, "r+b") as stream:
+        last = stream.read()[-1]
+        stream.seek(-1, os.SEEK_END)
+        stream.write(bytes([last ^ 1]))
+    os.chmod(file, before.st_mode)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def start_child(work, *arguments):
+    child = multiprocessing.get_context("fork").Process(target=work, args=arguments, daemon=True)
+    child.start()
+    return child
+
+
+def exit_code(child):
+    child.join(120)
+    return child.exitcode
+
+
+def spec_over(checkpoint, rows, tokens, budget=60.0):
+    """A spec of one cell, from three digests."""
+    table = spec.Tokens(tokens, vocabulary=digest_of(b""), rows=1, tokens=2, targets=1, longest=2)
+    return spec.Spec(
+        evaluator=spec.EvaluatorSource("toy", {"toy": digest_of(b"source")}),
+        baseline="base",
+        models=(spec.Model("base", spec.Weights(checkpoint), "toy", 1),),
+        slices=(spec.Slice("held-out", rows, 1),),
+        cells=(spec.Cell(("base",), "held-out", table, 1),),
+        params={},
+        limits=spec.Limits(budget, attempts=3, device="any", gpus=1, max_dropped=0, stall=60.0),
+        gate={},
+        evidence={},
+        notes=(),
+        output_bytes=0,
+        memory_bytes=0,
+    )
+
+
+def store_spec(store, checkpoint, budget=60.0):
+    """A stored spec with a slice, a token table and one finished chunk."""
+    with store.writing():
+        rows = add_files(store, {"rows.jsonl": b"rows"}, kind="slice", facts={"rows": 1}, name="held-out")
+        tokens = add_files(store, {"tokens": b"ids"}, kind="tokens")
+        data = encode(spec_over(checkpoint.digest, rows.digest, tokens.digest, budget))
+        document = spec.SpecDocument.from_canonical(data, "the spec")
+        store.publish({SpecPaths(document.digest).spec: data})
+        chunk = encode(ChunkRecord(store.put(b"a chunk"), "attempt"))
+        store.publish({f"{chunk_folder(document.spec.cell_keys()[0], ENVIRONMENT)}/0": chunk})
+    return document
+
+
+def envelope_over(digest):
+    statement = attestation.Statement((attestation.Resource.of("result", digest),), attestation.PROVENANCE_TYPE, {})
+    return attestation.Envelope(attestation.PAYLOAD_TYPE, encode(statement), (attestation.Signature("key", b"sig"),))
+
+
+def publish_result(store, document, folder):
+    """The steps by which a run ends: the result's files, the draft that names them, and then the seal."""
+    paths = SpecPaths(document.digest)
+    with store.writing():
+        result = store.add(folder, kind="result")
+        store.publish({paths.draft(APPROVAL): encode(Draft(result.digest))})
+    store.publish({paths.seal: encode(envelope_over(result.digest))})
+    return result
