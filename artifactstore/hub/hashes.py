@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from huggingface_hub import constants
 
 from manifests.digest import Digest, from_hex
 
@@ -45,8 +47,13 @@ def git_id(content: bytes, like: str) -> str:
     return hashlib.new(algorithm, b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
 
 
+@cache
 def can_hash_xet() -> bool:
     return find_spec("hf_xet") is not None
+
+
+def uses_xet() -> bool:
+    return can_hash_xet() and not constants.HF_HUB_DISABLE_XET
 
 
 def xet_hashes(files: Sequence[Path]) -> list[str]:

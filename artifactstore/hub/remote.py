@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
 
 from artifactstore.hub.address import Address
-from artifactstore.hub.hashes import RemoteFile, can_hash_xet
+from artifactstore.hub.hashes import RemoteFile, uses_xet
 from artifactstore.hub.retries import FAILURES, NoSuchPathError, NotOnHubError, NotYetError, Patience, timeout
 from manifests.errors import ArtstoreError, IntegrityError
 
@@ -89,7 +89,7 @@ class Remote:
                 self.patience.wait_or_raise(error, failures)
 
     def _transfer(self, commit: str, file: RemoteFile, start: int) -> Iterator[bytes]:
-        if file.xet_hash and not constants.HF_HUB_DISABLE_XET and can_hash_xet():
+        if file.xet_hash and uses_xet():
             from hf_xet import XetFileInfo
 
             yield from self._xet.download_stream(XetFileInfo(file.xet_hash, file.size), start=start)

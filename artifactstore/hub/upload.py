@@ -10,11 +10,11 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
-from huggingface_hub.utils import are_progress_bars_disabled, is_xet_available
+from huggingface_hub.utils import are_progress_bars_disabled
 
 from artifactstore.hub.confirm import Confirmer
 from artifactstore.hub.guard import guarded_client
-from artifactstore.hub.hashes import xet_hashes
+from artifactstore.hub.hashes import uses_xet, xet_hashes
 from artifactstore.hub.parcel import Parcel
 from artifactstore.hub.remote import Head, Remote
 from artifactstore.hub.retries import FAILURES, NotOnHubError, NotYetError, status_of
@@ -77,7 +77,7 @@ class Uploader:
                     self._remote.patience.wait_or_raise(error, failures)
                     if status_of(error) not in (409, 412, 429):
                         self._staged.clear()
-                        self._files_a_commit = max(self._files_a_commit // 2, FILES_A_COMMIT // 8)
+                        self._files_a_commit = max(self._files_a_commit // 2, 1 + FILES_A_COMMIT // 8)
                     # Another writer may have come first, and a commit that failed may have landed.
                     commit = self._remote.head().sha
                     there = self._confirmer.confirm(commit, pending)
@@ -106,7 +106,7 @@ class Uploader:
         # Hashing beside the upload reads each file from the disk once.
         files = {parcel.digest: parcel.source for parcel in parcels if isinstance(parcel.source, Path)}
         with ThreadPoolExecutor(1) as pool, guarded_client():
-            hashing = pool.submit(xet_hashes, list(files.values())) if is_xet_available() else None
+            hashing = pool.submit(xet_hashes, list(files.values())) if uses_xet() else None
             revision = self._remote.address.revision
             self._api.preupload_lfs_files(additions=operations, revision=revision, free_memory=False, **self._repo)  # type: ignore[arg-type]
         for parcel, operation in zip(parcels, operations, strict=True):

@@ -1,0 +1,178 @@
+"""What a push sends, how it verifies it, and what `--check` says."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from artifactstore import Store
+from artifactstore.hub.layout import artifact_folder, file_paths
+from manifests.artifact import Entry, Manifest
+from manifests.digest import digest_of
+from tests.support.hub.repo import Repo
+from tests.support.hub.server import UPLOADS
+from tests.support.stored import add_files, contents, flip_byte, read_tree
+
+REPO = "lab/backup"
+TO = f"hf://{REPO}"
+
+
+def methods(receipt):
+    return {file["path"].rpartition("/")[2]: file["confirmed_by"] for file in receipt["files"]}
+
+
+def test_the_receipt_names_the_commit_and_how_each_file_was_confirmed(hub, run, store, model, model_files):
+    receipt = run.json("push", "model", TO)
+
+    assert hub.repos[REPO].private
+    assert receipt["commit"] == hub.repos[REPO].head
+    assert {path: hub.read(REPO, f"{artifact_folder(model.digest)}/{path}") for path in model_files} == model_files
+    assert methods(receipt)["config.json"] == methods(receipt)["empty.bin"] == "git blob id"
+    assert methods(receipt)["weights.bin"] == ("Xet hash" if run.xet else "read back")
+    assert [json.loads(file.read_text()) for file in store.root.glob("receipts/*")] == [receipt]
+    assert not hub.calls["tree"]
+
+
+def test_a_repeated_push_uploads_nothing(hub, run, model):
+    first = run.json("push", "model", TO)
+    hub.calls.clear()
+
+    again = run.json("push", "--all", TO)
+
+    assert (again["uploaded_files"], again["commit"], again["files"]) == (0, first["commit"], first["files"])
+    assert not any(hub.calls[route] for route in UPLOADS)
+
+
+def test_deep_reads_every_file_back(run, model):
+    assert set(methods(run.json("push", "model", TO, "--deep")).values()) == {"read back"}
+
+
+def test_a_pushed_folder_is_what_the_client_downloads(hub, with_xet, model, model_files):
+    (pushed,) = with_xet.json("push", "model", f"{TO}/week-3")["artifacts"]
+    script = f"import huggingface_hub; huggingface_hub.snapshot_download('{REPO}', local_dir='copy')"
+
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+    assert pushed["subfolder"].startswith("week-3/")
+    assert read_tree(Path("copy", pushed["subfolder"])) == model_files
+
+
+def test_a_public_repo_needs_saying_so_and_a_public_backup_twice(hub, with_xet, model):
+    hub.repos[REPO] = Repo(private=False)
+
+    assert "--public" in with_xet("push", "model", TO, code=2).stderr
+    assert "--with-inputs" in with_xet("push", "--all", TO, "--public", code=2).stderr
+    assert not any(hub.calls[route] for route in UPLOADS)
+    with_xet("push", "model", TO, "--public")
+
+
+def test_64_adapters_take_at_most_4_commits(hub, with_xet, store):
+    for number in range(64):
+        files = {name: f"{name} {number}".encode() for name in ("README.md", "a.json", "b.json", "c.txt", "d.bin")}
+        add_files(store, files, name=f"adapter-{number}", kind="adapter")
+
+    assert len(with_xet.json("push", "--all", TO)["artifacts"]) == 64
+    assert hub.calls["commit"] <= 4
+
+
+def test_5000_files_verify_in_at_most_15_requests(hub, with_xet, store):
+    files = {
+        f"{number % 50}/{number}.{'txt' if number % 10 else 'bin'}": b"%d" % (number % 40) for number in range(5_000)
+    }
+    add_files(store, files, name="many", kind="files")
+    with_xet("push", "many", TO)
+    assert hub.calls["paths_info"] + hub.calls["head"] + hub.calls["resolve"] + hub.calls["tree"] <= 15
+    hub.calls.clear()
+
+    assert with_xet.json("push", "--check", TO)["confirmed_files"] > 5_000
+    assert hub.calls.total() <= 15
+
+
+def test_names_that_the_hub_cannot_take_still_make_the_round_trip(hub, run, store):
+    awkward = [".gitignore", ".gitattributes", "a/.git/config", ".cache/x", "back\\slash", "new\nline"]
+    files = {path: b"* " + path.encode() for path in [*awkward, "café 100%?#.txt"]}
+    files["README.md"] = b"---\nbase_model: /home/someone/model\n---\n"
+    artifact = add_files(store, files, name="odd", kind="files")
+
+    run("push", "odd", TO)
+    run("pull", TO, "--store", "new")
+
+    assert contents(Store("new").resolve("odd")) == files
+    assert hub.read(REPO, f"{artifact_folder(artifact.digest)}/café 100%?#.txt")
+
+
+def test_no_folder_gets_more_entries_than_the_hub_allows():
+    paths = sorted(["config.json", *(f"rows/{number}" for number in range(10_001))])
+    manifest = Manifest(tuple(Entry(path, 1, digest_of(path.encode())) for path in paths))
+    repo, placed = Repo(), file_paths(digest_of(b""), manifest)
+
+    repo.commit(dict.fromkeys(placed, repo.in_git(b"")))
+
+    assert len(set(placed)) == len(paths)
+    assert placed[0].endswith("/config.json")
+
+
+def test_zarr_chunks_add_one_rule_and_keep_the_others(hub, run, store):
+    hub.write(REPO, {".gitattributes": b"*.mine filter=lfs"})
+    for name in ("first", "second"):
+        add_files(
+            store, {f"x.zarr/c/{number}/0": b"\0" + name.encode() for number in range(5)}, name=name, kind="files"
+        )
+        run("push", name, TO)
+
+    assert [line.split()[0] for line in hub.repos[REPO].lines_of(".gitattributes")] == ["*.mine", "**/*.zarr/**/[0-9]*"]
+
+
+@pytest.mark.parametrize("path", ["config.json", "weights.bin"])
+def test_a_damaged_blob_is_never_committed(hub, run, store, model, path):
+    flip_byte(store.blob_path(model.entry(path).digest))
+
+    assert f"copy of {path} in files model is damaged" in run("push", "model", TO, code=3).stderr
+    assert not hub.calls["commit"]
+
+
+def test_check_asks_the_head_and_lists_what_exists_only_here(hub, run, store, model):
+    assert "was not found" in run("push", "--check", TO, code=1).stderr
+    assert not hub.repos
+    run("push", "--all", TO)
+    assert "safe to delete" in run("push", "--check", TO).stdout
+
+    add_files(store, {"new.txt": b"new"}, name="newer", kind="files")
+    hub.write(REPO, {f"{artifact_folder(model.digest)}/weights.bin": None})
+
+    checked = run.json("push", "--check", TO, code=1)
+    assert {each["what"] for each in checked["only_here"]} == {"files model", "files newer", "the name newer"}
+    run("push", "--all", TO)
+    run("push", "--check", TO)
+
+
+def test_a_backup_leaves_out_what_a_pinned_commit_still_holds(hub, run, store):
+    files = {"config.json": b"{}", "weights.bin": random.Random(1).randbytes(2_000)}
+    hub.write("lab/base", {f"v1/{path}": content for path, content in files.items()})
+    run("add", "hf://lab/base/v1", "--name", "base")
+
+    assert run.json("push", "--all", TO)["artifacts"] == []
+    run("pull", TO, "--store", "new")
+    assert contents(Store("new").resolve("base")) == files
+
+    del hub.repos["lab/base"]
+    assert "files base" in run("push", "--check", TO, code=1).stdout
+    assert len(run.json("push", "--all", TO)["artifacts"]) == 1
+
+
+def test_an_origin_that_holds_other_bytes_is_no_excuse(hub, with_xet, store):
+    commit = hub.write("lab/base", {"config.json": b"theirs"})
+    add_files(store, {"config.json": b"ours!!"}, origin=f"hf://lab/base@{commit}", kind="files")
+
+    assert len(with_xet.json("push", "--all", TO)["artifacts"]) == 1
+
+
+@pytest.mark.parametrize(
+    "arguments", [[TO], ["model", "--all", TO], ["model"], ["model", "lab/backup"], ["model", f"{TO}@{'0' * 40}"]]
+)
+def test_bad_usage_reaches_no_server(hub, with_xet, model, arguments):
+    with_xet("push", *arguments, code=2)
+    assert not hub.calls
