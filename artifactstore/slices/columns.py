@@ -61,11 +61,7 @@ class Columns:
         if self.kept:
             fields["columns"] = {name: kept(values.get(column), self.typed) for name, column in self.kept.items()}
         if self.ratings:
-            written = {
-                name: str(values.get(column)).strip().removesuffix(".0") for name, column in self.ratings.items()
-            }
-            ratings = {name: int(text) for name, text in written.items() if text.isdecimal() and len(text) <= 4}
-            fields["columns"] = fields.get("columns", {}) | ratings
+            fields["columns"] = fields.get("columns", {}) | _ratings(values, self.ratings)
         return Row(name, group, **fields)
 
 
@@ -83,6 +79,12 @@ def conversation(
         if part:
             turns += [{"content": part, "role": role}] if isinstance(part, str) else part
     return tuple(turns)
+
+
+def _ratings(values: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, int]:
+    """Those that are known. PGN writes an unknown one as "?", "-", "" or "0"."""
+    written = {name: str(values.get(column)).strip().removesuffix(".0") for name, column in columns.items()}
+    return {name: int(text) for name, text in written.items() if text.isdecimal() and len(text) <= 4 and int(text)}
 
 
 def _without_padding(

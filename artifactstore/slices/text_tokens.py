@@ -18,7 +18,7 @@ from manifests.errors import BadInputError
 from manifests.rows import Row
 from manifests.spec import Tokens
 
-__all__ = ["TextParams", "Tokenised", "tokenise_text"]
+__all__ = ["TextParams", "Tokenised", "tokenise_text", "vocabulary_size"]
 
 Params = TypeVar("Params", bound=TextParams)
 
@@ -55,7 +55,7 @@ def tokenise_text(inputs: Inputs, params: Params, *, prompts_only: bool = False)
                 table = tokens[model.name, name] = inputs.tokenise(name, encoders[model.name], model.name)
             except BadInputError as error:
                 raise BadInputError(f"{error.message} (for model {model.name})", error.hint) from None
-            size, tokenizer = _vocabulary_size(model), tokenizers[model.name]
+            size, tokenizer = vocabulary_size(model), tokenizers[model.name]
             could_exceed = size and ("ids" in kinds[name] or (tokenizer and tokenizer.largest_id >= size))
             if could_exceed and (table.artifact, size) not in checked:
                 _require_ids_below(size, inputs.table(table), name, model.name)
@@ -80,7 +80,7 @@ def _kind(row: Row) -> str:
     return "chat" if row.messages is not None else "ids" if row.tokens is not None else "text"
 
 
-def _vocabulary_size(model: ModelFiles) -> int:
+def vocabulary_size(model: ModelFiles) -> int:
     """Or 0, if the config of a user's own architecture does not say."""
     config = read_json(model.checkpoint / "config.json")
     return int(config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or 0)
