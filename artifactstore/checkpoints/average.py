@@ -20,7 +20,7 @@ from manifests.artifact import Entry
 from manifests.errors import BadInputError
 
 _BLOCK_ELEMENTS = 1 << 18
-_FLOATS = {"F64": np.dtype("<f8"), "F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _SAME_SHAPE = "Average checkpoints of one architecture, saved the same way."
 
 
@@ -120,7 +120,7 @@ def _weighted_sum(
 
 
 def _values(tensor: Tensor, start: int, count: int) -> NDArray[np.floating]:
-    dtype = _FLOATS[tensor.dtype]
+    dtype = np.dtype(_FLOATS[tensor.dtype])
     values = np.fromfile(tensor.file, dtype, count, offset=tensor.start + start * dtype.itemsize)
     # numpy has no bfloat16, which is the upper half of a float32.
     return (values.astype(np.uint32) << 16).view(np.float32) if tensor.dtype == "BF16" else values

@@ -139,7 +139,7 @@ def _require_coherent(recipe: ModelRecipe, recipes: Mapping[str, ModelRecipe], f
         )
     if recipe.scale is not None and not (recipe.adapter and math.isfinite(recipe.scale)):
         raise BadInputError("`scale` is a finite number, and is for adapters", hint="Correct it or remove it.")
-    if recipe.base in recipes:
+    if recipe.base and recipe.base in recipes:
         if recipes[recipe.base].adapter:
             raise BadInputError(f"Its base `{recipe.base}` is an adapter too", hint="Name a checkpoint as the base.")
         if recipe.config or recipe.tokenizer or recipe.loader:

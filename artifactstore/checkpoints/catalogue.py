@@ -25,7 +25,8 @@ class Catalogue:
         while waiting:
             artifact = waiting.pop()
             parents = {parent for holder in (artifact, *self._holders(artifact)) for parent in holder.parents}
-            for parent in map(self._store.resolve, parents - seen):
+            # A pulled artifact may name parents that were never brought here, of which nothing can be known.
+            for parent in filter(None, map(self._known.get, parents - seen)):
                 if any(note.kind == "slice" for note in parent.notes):
                     slices.add(parent.digest)
                 elif parent.kind not in ("tokens", "result"):
@@ -37,9 +38,13 @@ class Catalogue:
         return (note for artifact in self._derived for note in artifact.notes if parent.digest in note.parents)
 
     @cached_property
+    def _known(self) -> dict[Digest, Artifact]:
+        return {artifact.digest: artifact for artifact in self._store.ls()}
+
+    @cached_property
     def _derived(self) -> list[Artifact]:
         kinds = ("checkpoint", "adapter", "files")
-        return [artifact for artifact in self._store.ls() if artifact.kind in kinds and artifact.parents]
+        return [artifact for artifact in self._known.values() if artifact.kind in kinds and artifact.parents]
 
     @cached_property
     def _by_blob(self) -> dict[Digest, dict[Digest, Artifact]]:

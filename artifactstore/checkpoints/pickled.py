@@ -53,7 +53,7 @@ def read_pickled(file: Path, name: str) -> Pickled:
         keys = ", ".join(map(str, list(saved)[:8]))
         raise BadInputError(f"{name} holds no state dict under a known key; it has: {keys}", hint=_RESAVE)
     extras = _plain(saved)
-    config = next((extras[key] for key in _CONFIG_KEYS if isinstance(extras.get(key), dict)), {})
+    config: dict[str, Any] = next((extras[key] for key in _CONFIG_KEYS if isinstance(extras.get(key), dict)), {})
     return Pickled(dict(state), config, extras)
 
 

@@ -63,7 +63,8 @@ class Standardiser:
             return self._stored(original, [*converted, *beside], known)
         if not extras.as_saved:
             require_built_in(config)
-        unchanged = layout.CONFIG in entries and not extras.config
+        # transformers cannot read the byte order mark that some editors add, so such a file is written anew.
+        unchanged = layout.CONFIG in files and not extras.config and files[layout.CONFIG].read_bytes().startswith(b"{")
         named = _under_standard_names([entries[name] for name in weights])
         with self._store.writing():
             settings = entries[layout.CONFIG] if unchanged else json_entry(self._store, layout.CONFIG, config)

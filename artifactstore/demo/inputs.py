@@ -107,7 +107,7 @@ def _train(model: Any, ids: torch.Tensor) -> Iterator[int]:
     while True:
         batch = windows[torch.randint(len(windows), (BATCH,))]
         logits = model(batch[:, :-1], use_cache=False).logits
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()  # type: ignore[no-untyped-call]
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
         step += 1

@@ -12,7 +12,6 @@ import click
 from artifactstore.cli.app import App, pass_app
 from manifests.errors import ArtstoreError, BadInputError
 
-_STEPS = (("prepare",), ("approve", "spec.json", "--yes"), ("eval", "--worker"))
 _KEY = "throwaway.key"
 
 
@@ -35,9 +34,11 @@ def command(app: App, folder: Path | None) -> None:
     make_inputs(folder)
     for line in ("", "$ cat artstore.toml", *RECIPE.splitlines()):
         app.say(line)
-    for arguments in _STEPS:
-        _run(app, folder, arguments)
-    _run(app, folder, ("result", "spec.json", *(["--json"] if app.json else [])), is_result=True)
+    _run(app, folder, "prepare")
+    _run(app, folder, "approve", "spec.json", "--yes")
+    _run(app, folder, "eval", "--worker", is_result=not app.json)
+    if app.json:
+        _run(app, folder, "result", "spec.json", "--json", is_result=True)
     app.say("")
     app.say(f"To go on from here: cd {shlex.quote(str(folder))} && export ARTSTORE_DIR=.artstore ARTSTORE_KEY={_KEY}")
 
@@ -50,7 +51,7 @@ def _fresh(folder: Path | None) -> Path:
     return folder.absolute()
 
 
-def _run(app: App, folder: Path, arguments: tuple[str, ...], *, is_result: bool = False) -> None:
+def _run(app: App, folder: Path, *arguments: str, is_result: bool = False) -> None:
     shown = shlex.join(["artstore", *arguments])
     app.say("")
     app.say(f"$ {shown}")

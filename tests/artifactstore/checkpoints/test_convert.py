@@ -229,6 +229,13 @@ def test_what_peft_saves_fits_its_own_base_and_no_narrower_one(store, shape, lor
         bind_one(store, base="narrow", adapter="lora")
 
 
+def test_a_config_saved_by_a_windows_editor_loads(store):
+    file = save_model("model") / "config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+
+    assert_same_model(store, bind_one(store, "model"), tiny_model())
+
+
 def test_a_pickled_adapter_is_converted(store):
     folder = save_adapter("lora", save_model("base"))
     state = {name: tensor.clone() for name, tensor in load_file(folder / "adapter_model.safetensors").items()}

@@ -6,6 +6,8 @@ import pytest
 from artifactstore.checkpoints.average import average
 from artifactstore.slices.bind import bind_slice
 from artifactstore.slices.recipe import SliceRecipe
+from manifests.artifact import Note
+from manifests.digest import digest_of
 from tests.support.binding import bind_all, bind_one
 from tests.support.weights import write_adapter, write_checkpoint
 
@@ -47,6 +49,14 @@ def test_what_a_training_slice_was_cut_from_is_not_training_data(store, stored_s
     stored_slice("everything")
     train = stored_slice("train", parents=["everything"])
     store.add(write_checkpoint("model"), parents=["train"])
+
+    assert bind_one(store, "model").trained_on == (train,)
+
+
+def test_a_parent_that_was_never_pulled_hides_no_other(store, stored_slice):
+    train = stored_slice("train")
+    model = store.add(write_checkpoint("model"))
+    store.admit(model.manifest, [Note(model.digest, "checkpoint", (digest_of(b"elsewhere"), train))])
 
     assert bind_one(store, "model").trained_on == (train,)
 
