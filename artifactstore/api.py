@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.specs import find_spec
 from artifactstore.text import parse_duration
@@ -29,6 +30,12 @@ DEFAULT_EXPIRY = "7d"
 
 class Store(ArtifactStore):
     """A store of artifacts, with the specs that evaluate them."""
+
+    def average(self, refs: Sequence[str], *, ema: float | None = None, name: str | None = None) -> Artifact:
+        """Store the mean of checkpoints or, given oldest first, their exponential average. `ema` weights the newest."""
+        from artifactstore.checkpoints.average import average
+
+        return average(self, refs, ema=ema, name=name)
 
     def spec(self, spec: SpecRef) -> SpecDocument:
         """The spec in a file, the one with a digest or prefix, or the one behind a result."""

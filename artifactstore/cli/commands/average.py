@@ -20,9 +20,7 @@ def command(app: App, refs: tuple[str, ...], ema: float | None, name: str | None
     Example:
       artstore average run@v8 run@v9 run@v10 --name run-mean
     """
-    from artifactstore.checkpoints.average import average
-
-    artifact = average(app.store(), refs, ema=ema, name=name)
+    artifact = app.store().average(refs, ema=ema, name=name)
     app.report(
         {"digest": artifact.digest, "parents": artifact.parents, "facts": artifact.facts}, lambda: [artifact.digest]
     )
