@@ -37,10 +37,11 @@ class Tally:
 
 
 def encode_slice(store: ArtifactStore, piece: Slice, encoder: Encoder, tally: Tally) -> Iterator[list[TokenRow]]:
-    with track(f"Tokenising {piece.name}", piece.rows, "rows") as advance, _old_objects_frozen():
+    with track(f"Tokenising {piece.name}", piece.rows, "rows") as advance:
         for batch in read_batches(store.resolve(piece.artifact)):
             try:
-                encoded = list(encoder.encode(batch))
+                with _collector_paused():
+                    encoded = list(encoder.encode(batch))
             except BadInputError as error:
                 raise BadInputError(f"Slice {piece.name}: {error.message}", error.hint) from None
             rows = [row for row in encoded if not isinstance(row, str)]
@@ -53,13 +54,15 @@ def encode_slice(store: ArtifactStore, piece: Slice, encoder: Encoder, tally: Ta
 
 
 @contextmanager
-def _old_objects_frozen() -> Iterator[None]:
-    """Otherwise a fifth of the time goes to Python's collector, walking all that torch has imported again and again."""
-    gc.freeze()
+def _collector_paused() -> Iterator[None]:
+    """A batch makes so many short-lived lists that Python's collector would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 class SliceInputs:

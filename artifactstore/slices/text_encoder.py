@@ -10,7 +10,8 @@ import numpy as np
 
 from artifactstore.plugin import BaseParams
 from artifactstore.slices.chat import ChatTemplate, Passage
-from artifactstore.slices.table import Span, TokenRow
+from artifactstore.slices.spans import Ids, Spans, as_ids
+from artifactstore.slices.table import TokenRow
 from artifactstore.slices.tokenizer import Tokenizer
 from manifests.codec import fingerprint
 from manifests.digest import Digest
@@ -53,7 +54,7 @@ class TextEncoder:
         encoded = iter(self._require_tokenizer().encode(texts, spans) if flat else ())
         for (number, row), of_row in zip(rows, passages, strict=True):
             if row.tokens is not None:
-                yield self._from_ids(number, row, list(row.tokens))
+                yield self._from_ids(number, row, as_ids(row.tokens))
             elif not of_row:
                 yield self._why_empty(row)
             for passage in of_row:
@@ -96,12 +97,12 @@ class TextEncoder:
             return "with no assistant turn"
         return "with no completion" if row.completion is None else "with an empty completion"
 
-    def _from_ids(self, number: int, row: Row, ids: list[int]) -> TokenRow | str:
+    def _from_ids(self, number: int, row: Row, ids: Ids) -> TokenRow | str:
         if self.prompts_only:
             return self._finish(number, row, ids[: row.answer_start], [], None)
         return self._finish(number, row, ids, [(row.answer_start or 0, len(ids))], None)
 
-    def _finish(self, number: int, row: Row, ids: list[int], spans: Sequence[Span], size: int | None) -> TokenRow | str:
+    def _finish(self, number: int, row: Row, ids: Ids, spans: Spans, size: int | None) -> TokenRow | str:
         """Add the start and end tokens, and move the spans to match."""
         spans = [(start, end) for start, end in spans if start < end]
         if not ids or not (spans or self.prompts_only):
@@ -114,9 +115,11 @@ class TextEncoder:
         targets = tuple((max(start + shift, 1), end + shift) for start, end in spans if end + shift > 1)
         if spans and not targets:
             return "with no tokens to score"
-        return TokenRow(number, row.id, row.group, np.array(prefix + ids, np.int32), targets, size, row.columns)
+        return TokenRow(
+            number, row.id, row.group, np.frombuffer(as_ids(prefix) + ids, np.int32), targets, size, row.columns
+        )
 
-    def _prefix(self, row: Row, ids: list[int], spans: Sequence[Span]) -> list[int]:
+    def _prefix(self, row: Row, ids: Ids, spans: Spans) -> list[int]:
         if self.params.bos is True:
             prefix = [self._special("start")]
         elif self.params.bos is False or self.tokenizer is None or row.tokens is not None or row.messages is not None:
@@ -126,7 +129,7 @@ class TextEncoder:
             prefix = self.tokenizer.prefix or [self.tokenizer.start]
         else:
             prefix = self.tokenizer.prefix
-        return [] if ids[: len(prefix)] == prefix else prefix
+        return [] if ids[: len(prefix)].tolist() == prefix else prefix
 
     def _special(self, which: Literal["start", "end"]) -> int:
         token: int | None = getattr(self._require_tokenizer(), which)

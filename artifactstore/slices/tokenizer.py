@@ -1,23 +1,21 @@
 """A model's tokenizer, loaded once for all the models that share its files, and never with remote code."""
 
 import json
-from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, chain, takewhile
-from operator import eq, itemgetter
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from artifactstore.plugin import ModelFiles
+from artifactstore.slices.spans import Encoded, Spans, as_ids, is_whole, overlapping
 from artifactstore.slices.words import WordEncoder, cuts_between_words
 from manifests.codec import fingerprint
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError
-
-CharSpans = Sequence[tuple[int, int]]
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 TOKENIZER_FILES = (
@@ -60,17 +58,17 @@ class Tokenizer:
         added = (token.content for token in self.library.added_tokens_decoder.values() if token.special)
         return sorted({*self.library.all_special_tokens, *added})
 
-    def encode(self, texts: Sequence[str], spans: Sequence[CharSpans]) -> list[tuple[list[int], CharSpans]]:
+    def encode(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[Encoded]:
         """Each text's ids, and the tokens that overlap each of its spans."""
         if self._backend is None:
             return [self._encode_without_offsets(*pair) for pair in zip(texts, spans, strict=True)]
         if self._words is not None:
-            return [self._join(*pair, marked) for pair, marked in zip(self._words.encode(texts), spans, strict=True)]
-        whole = [not marked or marked == [(0, len(text))] for text, marked in zip(texts, spans, strict=True)]
-        encode = self._backend.encode_batch_fast if all(whole) else self._backend.encode_batch
+            return self._words.encode(texts, spans)
+        wholes = list(map(is_whole, texts, spans))
+        encode = self._backend.encode_batch_fast if all(wholes) else self._backend.encode_batch
         return [
-            (encoding.ids, [(0, len(encoding))] * len(marked) if is_whole else _overlapping(encoding.offsets, marked))
-            for encoding, marked, is_whole in zip(encode(texts, add_special_tokens=False), spans, whole, strict=True)
+            (as_ids(found.ids), [(0, len(found))] * len(marked) if whole else overlapping(found.offsets, marked))
+            for found, marked, whole in zip(encode(texts, add_special_tokens=False), spans, wholes, strict=True)
         ]
 
     @cached_property
@@ -90,24 +88,7 @@ class Tokenizer:
     def _words(self) -> WordEncoder | None:
         return WordEncoder(self._backend) if cuts_between_words(self._backend.to_str()) else None
 
-    def _join(self, words: list[str], pieces: list[list[int]], spans: CharSpans) -> tuple[list[int], CharSpans]:
-        """Offsets are needed only inside the words where a span starts or ends."""
-        ids = list(chain.from_iterable(pieces))
-        if not spans or spans == [(0, sum(map(len, words)))]:
-            return ids, [(0, len(ids))] * len(spans)
-        characters = list(accumulate(map(len, words), initial=0))
-        tokens = list(accumulate(map(len, pieces), initial=0))
-
-        def position(character: int, is_end: bool) -> int:
-            word = bisect_right(characters, character) - 1
-            if (inside := character - characters[word]) == 0:
-                return tokens[word]
-            offsets = self._backend.encode(words[word], add_special_tokens=False).offsets
-            return tokens[word] + _overlapping(offsets, [(inside, inside)])[0][is_end]
-
-        return ids, [(position(start, False), position(end, True)) for start, end in spans]
-
-    def _encode_without_offsets(self, text: str, spans: CharSpans) -> tuple[list[int], CharSpans]:
+    def _encode_without_offsets(self, text: str, spans: Spans) -> Encoded:
         """For tokenizers written in Python: a span starts where the ids stop being those of the text before it."""
         ids: list[int] = self.library.encode(text, add_special_tokens=False, verbose=False)
 
@@ -115,7 +96,7 @@ class Tokenizer:
             before = self.library.encode(text[:character], add_special_tokens=False, verbose=False)
             return sum(takewhile(bool, map(eq, before, ids)))
 
-        return ids, [(position(start), position(end)) for start, end in spans]
+        return as_ids(ids), [(position(start), position(end)) for start, end in spans]
 
 
 class Tokenizers:
@@ -188,11 +169,3 @@ def _load(folder: Path, config_folder: Path, name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not _files(folder, _VOCABULARIES):
         raise BadInputError(f"The tokenizer of {name} has no vocabulary file", hint)
     return tokenizer
-
-
-def _overlapping(offsets: Sequence[tuple[int, int]], spans: CharSpans) -> CharSpans:
-    """A token across either end of a span belongs to the span."""
-    return [
-        (bisect_right(offsets, start, key=itemgetter(1)), bisect_right(offsets, end - 1, key=itemgetter(0)))
-        for start, end in spans
-    ]

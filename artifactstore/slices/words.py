@@ -5,11 +5,14 @@ before a space that follows anything but white space, so the ids of the pieces, 
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate
 from typing import Any
 
 import msgspec
+
+from artifactstore.slices.spans import Encoded, Spans, as_ids, is_whole, overlapping
 
 _WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+")
 _CACHED_WORDS = 2**18
@@ -24,23 +27,51 @@ PATTERNS = tuple(
 )
 
 
+class _Cache(dict[str, bytearray]):
+    """Each word's ids, packed. A new word gets an empty buffer, so that a batch's new words are encoded together."""
+
+    def __init__(self) -> None:
+        self.unfilled: list[str] = []
+        self.characters = 0
+
+    def __missing__(self, word: str) -> bytearray:
+        self.unfilled.append(word)
+        self.characters += len(word)
+        return self.setdefault(word, bytearray())
+
+
 class WordEncoder:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._ids: dict[str, list[int]] = {}
-        self._characters = 0
+        self._cache = _Cache()
 
-    def encode(self, texts: Sequence[str]) -> list[tuple[list[str], list[list[int]]]]:
-        """Each text's words, with the ids of each."""
-        if len(self._ids) > _CACHED_WORDS or self._characters > _CACHED_CHARACTERS:
-            self._ids, self._characters = {}, 0
+    def encode(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[Encoded]:
+        if len(self._cache) > _CACHED_WORDS or self._cache.characters > _CACHED_CHARACTERS:
+            self._cache = _Cache()
+        cache = self._cache
         split = list(map(_WORD.findall, texts))
-        new = list(set(chain.from_iterable(split)).difference(self._ids))
-        encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
-        self._ids.update(zip(new, (encoding.ids for encoding in encodings), strict=True))
-        self._characters += sum(map(len, new))
-        ids_of = self._ids.__getitem__
-        return [(words, list(map(ids_of, words))) for words in split]
+        pieces = [list(map(cache.__getitem__, words)) for words in split]
+        encodings = self._backend.encode_batch_fast(cache.unfilled, add_special_tokens=False)
+        for word, encoding in zip(cache.unfilled, encodings, strict=True):
+            cache[word].extend(as_ids(encoding.ids).tobytes())
+        cache.unfilled.clear()
+        return list(map(self._join, texts, split, pieces, spans))
+
+    def _join(self, text: str, words: list[str], pieces: list[bytearray], spans: Spans) -> Encoded:
+        ids = as_ids(b"".join(pieces))
+        if is_whole(text, spans):
+            return ids, [(0, len(ids))] * len(spans)
+        characters = list(accumulate(map(len, words), initial=0))
+
+        def position(character: int, is_end: bool) -> int:
+            word = bisect_right(characters, character) - 1
+            before = sum(map(len, pieces[:word])) // ids.itemsize
+            if (inside := character - characters[word]) == 0:
+                return before
+            offsets = self._backend.encode(words[word], add_special_tokens=False).offsets
+            return before + overlapping(offsets, [(inside, inside)])[0][is_end]
+
+        return ids, [(position(start, False), position(end, True)) for start, end in spans]
 
 
 class _Settings(msgspec.Struct):

@@ -42,7 +42,7 @@ def assert_as_the_library(library, texts):
 
     found = tokenizer.encode(texts[:100], spans[:100]) + tokenizer.encode(texts[100:], spans[100:])
 
-    assert [ids for ids, _ in found] == library(texts, add_special_tokens=False)["input_ids"]
+    assert [ids.tolist() for ids, _ in found] == library(texts, add_special_tokens=False)["input_ids"]
     assert found == whole_texts.encode(texts, spans)
     return tokenizer._words is not None
 

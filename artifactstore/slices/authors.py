@@ -1,0 +1,52 @@
+"""Who may read a row that was made from a sample: only a model with its vocabulary, and perhaps only its author."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from artifactstore.plugin import Encoder, ModelFiles
+from artifactstore.slices.table import TokenRow
+from manifests.codec import fingerprint
+from manifests.digest import Digest
+from manifests.errors import BadInputError
+from manifests.rows import Row
+from manifests.samples import Answer, origin_of
+
+OF_ANOTHER = "from another model's samples"
+
+
+@dataclass(frozen=True)
+class _AsModel:
+    """Implements `plugin.Encoder`."""
+
+    encoder: Encoder
+    author: Digest | None
+
+    @property
+    def vocabulary(self) -> Digest:
+        return self.encoder.vocabulary
+
+    @property
+    def key(self) -> Digest:
+        return fingerprint([self.encoder.key, self.author])
+
+    def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow | str]:
+        mine = [(number, row) for number, row in rows if self._reads(row)]
+        yield from [OF_ANOTHER] * (len(rows) - len(mine))
+        yield from self.encoder.encode(mine)
+
+    def _reads(self, row: Row) -> bool:
+        origin = origin_of(row.columns)
+        if origin and origin.only_for != self.author:
+            return False
+        if isinstance(origin, Answer) and origin.vocabulary != self.vocabulary:
+            raise BadInputError(
+                "its ids were sampled with another vocabulary, and would mean other text to this model",
+                hint='Compare models that share a tokenizer, or sample from each and set `answers = "own"`.',
+            )
+        return True
+
+
+def as_read_by(model: ModelFiles, encoder: Encoder, first: Row) -> Encoder:
+    """The encoder for this model's view of the slice that begins with the row `first`."""
+    origin = origin_of(first.columns)
+    return _AsModel(encoder, fingerprint(model.weights) if origin.only_for else None) if origin else encoder
