@@ -1,0 +1,119 @@
+"""The models and rows that scoring is timed on."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.harness import data_file
+
+DISTILGPT2, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+CONTEXT = 1024
+
+# Random weights in a shape of interest.
+_LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "num_attention_heads": 32, "num_key_value_heads": 8}
+_WIDE = _LLAMA | {"vocab_size": 150_000, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
+_BILLION = _LLAMA | {"vocab_size": 128_000, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_CHESS = {"model_type": "gpt2", "vocab_size": 128, "bos_token_id": 127, "eos_token_id": 127}
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    model: str | Mapping[str, Any]  # a name on the Hub, or a configuration
+    rows: Rows
+    target: str = ""
+    dtype: str = "float32"
+    peer: str = "lm-eval"  # or "loop"
+    batch_sizes: Sequence[int] = (1, 8, 32)  # for the peer to try
+    against_peak_rate: bool = False
+
+
+def downloaded(name: str) -> Path:
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def write_recipe(folder: Path, models: Sequence[Path], rows: Rows, dtype: str = "float32") -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    named = [f"model{number} = {json.dumps(str(model))}" for number, model in enumerate(models)]
+    lines = ['evaluator = "matched-nll"', "[models]", *named, "[slices.rows]", 'source = "rows.jsonl"']
+    lines += ["[params]", f'dtype = "{dtype}"', f"context = {CONTEXT}", "[limits]", 'budget = "3h"', ""]
+    (folder / "artstore.toml").write_text("\n".join(lines))
+    return folder / "artstore.toml"
+
+
+def read_lines(name: str) -> list[dict[str, Any]]:
+    with data_file(f"text/{name}").open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def questions(count: int, shots: int = 0) -> Rows:
+    rows = read_lines("gsm8k_test.jsonl")
+    prefix = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[:shots])
+    return [
+        {"prompt": f"{prefix}Question: {row['question']}\nAnswer:", "completion": f" {row['answer']}"}
+        for row in rows[shots : shots + count]
+    ]
+
+
+def last_words(count: int | None = None) -> Rows:
+    parts = [row["text"].rpartition(" ") for row in read_lines("lambada_test.jsonl")[:count]]
+    return [{"prompt": before, "completion": space + word} for before, space, word in parts]
+
+
+def pages(count: int) -> Rows:
+    """Each fills most of two windows."""
+    texts = [row["page"][:8000] for row in read_lines("wikitext2_raw_test_pages.jsonl") if len(row["page"]) > 8000]
+    return [{"text": text} for text in texts[:count]]
+
+
+def _passages(lengths: Sequence[int]) -> Rows:
+    words = iter(data_file("text/wikitext2_raw_test_hfjoin.txt").read_text(encoding="utf-8").split())
+    return [{"text": " ".join(islice(words, length))} for length in lengths]
+
+
+def _games(count: int) -> Rows:
+    """Three tokens a ply: from, to and promotion."""
+    import chess.pgn
+
+    rows = []
+    with data_file("chess/lichess/dump_2021-10.pgn").open(encoding="utf-8") as file:
+        while len(rows) < count and (game := chess.pgn.read_game(file)):
+            plies = [(move.from_square, move.to_square, 64 + (move.promotion or 0)) for move in game.mainline_moves()]
+            rows.append({"tokens": [127, *(token for ply in plies for token in ply), 127][:CONTEXT]})
+    return list(islice(cycle(rows), count))
+
+
+def workloads(scale: int, on_gpu: bool) -> Iterator[Workload]:
+    draw = random.Random(0)
+
+    def random_ids(count: int, length: int) -> Rows:
+        return [{"tokens": draw.choices(range(128_000), k=length)} for _ in range(count)]
+
+    chats = [{"messages": row["messages"]} for row in read_lines("self_instruct_chat.jsonl")[: 12 * scale]]
+    short = _passages([draw.randint(2, 10) for _ in range(250 * scale)])
+    mixed = _passages([int(2 ** draw.uniform(1, 9.2)) for _ in range(20 * scale)])
+    yield Workload("distilgpt2, GSM8K questions and answers", DISTILGPT2, questions(24 * scale), "2x")
+    yield Workload("distilgpt2, the same after three shots", DISTILGPT2, questions(12 * scale, 3), "5x")
+    yield Workload("distilgpt2, long pages", DISTILGPT2, pages(2 * scale), "1.5x")
+    yield Workload("distilgpt2, very short rows", DISTILGPT2, short, batch_sizes=(8, 32, 128))
+    yield Workload("distilgpt2, very mixed lengths", DISTILGPT2, mixed)
+    yield Workload("distilgpt2, GSM8K in bfloat16", DISTILGPT2, questions(24 * scale), dtype="bfloat16")
+    yield Workload("SmolLM2-135M, long pages", SMOL, pages(scale), batch_sizes=(1, 8), against_peak_rate=True)
+    yield Workload("SmolLM2-135M-Instruct, chat rows", f"{SMOL}-Instruct", chats)
+    yield Workload("pythia-70m, GSM8K", "EleutherAI/pythia-70m", questions(16 * scale))
+    yield Workload("a vocabulary of 150,000", _WIDE, random_ids(8 * scale, 200))
+    games, target = (_games(7000), "3x") if on_gpu else (_games(24 * scale), "2x")
+    yield Workload("86M chess shape, bf16-mixed", _CHESS, games, target, "bf16-mixed", "loop", [8])
+    if on_gpu:
+        target = "2x, a quarter of the memory"
+        yield Workload("1B shape, bfloat16", _BILLION, random_ids(256, CONTEXT), target, "bfloat16", "loop", [8])
