@@ -20,7 +20,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from evaluators.engine.devices import Sizes, send, sizes_for
 from evaluators.engine.kernels import on_onednn, product
 from evaluators.engine.layout import Tree
-from evaluators.engine.pieces import Ints
 
 WIDEST_KEPT_MASK = 2048  # keys; all the masks of a longer row would take memory by the square of its length
 _NAME = "artstore_tree"
@@ -45,11 +44,9 @@ class TreeAttention:
         self._tall = tree.positions[tree.carried :].mean() >= sizes.tall_tile
         self._height = sizes.tall_tile if self._tall else sizes.short_tile
         self._positions = send(tree.positions, device)
-        self._groups = [
-            _Tiles(*(send(part, device) for part in zip(*group, strict=True))) for group in self._group_tiles(sizes)
-        ]
+        self._groups = list(self._group_tiles(sizes, device))
 
-    def _group_tiles(self, sizes: Sizes) -> Iterator[list[tuple[Ints, Ints, Ints]]]:
+    def _group_tiles(self, sizes: Sizes, device: torch.device) -> Iterator[_Tiles]:
         ends, by_shape = self._tree.ends, defaultdict(list)
         for start in range(self._tree.carried, len(ends), self._height):
             own = np.arange(start, min(start + self._height, len(ends)))
@@ -60,17 +57,9 @@ class TreeAttention:
             by_shape[len(queries), len(keys) + filling].append(tile)
         for (_, width), tiles in by_shape.items():
             step = max(1, sizes.attention_keys // width)
-            yield from (tiles[first : first + step] for first in range(0, len(tiles), step))
-
-    @contextmanager
-    def used_by(self, config: Any) -> Iterator[None]:
-        own, token = config._attn_implementation, _active.set(self)
-        config._attn_implementation = _NAME
-        try:
-            yield
-        finally:
-            config._attn_implementation = own
-            _active.reset(token)
+            for first in range(0, len(tiles), step):
+                parts = [send(part, device) for part in zip(*tiles[first : first + step], strict=True)]
+                yield _Tiles(queries=parts[0], keys=parts[1], ends=parts[2])
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
@@ -104,7 +93,7 @@ class TreeAttention:
 
 
 def _gather(states: Tensor, lines: Tensor) -> Tensor:
-    return states.index_select(0, lines.flatten()).unflatten(0, lines.shape)
+    return states.index_select(0, lines.flatten()).view(*lines.shape, *states.shape[1:])
 
 
 def _all_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -115,7 +104,7 @@ def _all_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: f
         mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     else:
         mixed = _weights((query @ key.mT).float() * scale, mask, cap).to(value.dtype) @ value
-    return mixed.unflatten(2, (sharing, -1))
+    return torch.unflatten(mixed, 2, (sharing, -1))
 
 
 def _by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -135,7 +124,20 @@ def _weights(scores: Tensor, mask: Tensor, cap: float | None) -> Tensor:
     return scores.add_(mask).softmax(-1)
 
 
-_active: ContextVar[TreeAttention] = ContextVar("attention")
+Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
+_active: ContextVar[Attend] = ContextVar("attention")
+
+
+@contextmanager
+def plugged_in(config: Any, attend: Attend) -> Iterator[None]:
+    """Have the model with this configuration call `attend` in place of its own attention."""
+    own, token = config._attn_implementation, _active.set(attend)
+    config._attn_implementation = _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
+        _active.reset(token)
 
 
 def _attention(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from evaluators.engine.attention import TreeAttention
+from evaluators.engine.attention import TreeAttention, plugged_in
 from evaluators.engine.devices import send
 from evaluators.engine.layout import Layout
 from evaluators.engine.model import Model
@@ -57,7 +57,7 @@ class Batch:
         if tree is None:
             yield {"ids": ids}
             return
-        with TreeAttention(tree, model.device, partial(self._with_carried, model)).used_by(model.module.config):
+        with plugged_in(model.module.config, TreeAttention(tree, model.device, partial(self._with_carried, model))):
             yield {"ids": ids, "position_ids": send(tree.positions[None, tree.carried :], model.device)}
 
     def _by_line(self, model: Model, output: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _read_all(
     unread = np.ones(len(pieces), bool)
     while unread.any():
         left = np.flatnonzero(unread)
-        remaining = [pieces[number] for number in left]
+        remaining = [pieces[number] for number in left.tolist()]
         for batch in batches(remaining, _layouts(remaining, batching, models[0].batch_tokens)):
             try:
                 with models[0].running():

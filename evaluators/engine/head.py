@@ -107,4 +107,4 @@ class Head:
 
 def blocks(states: Tensor) -> tuple[Tensor, ...]:
     """As many states at a time as `Head.tiles` should be given."""
-    return states.split(sizes_for(states.device).head_rows)
+    return torch.split(states, sizes_for(states.device).head_rows)

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from artifactstore.plugin import ModelFiles
 from evaluators.engine.adapters import Attached
@@ -57,7 +58,7 @@ class _Base:
         self._kernels.close()
         if self._adapter:
             self._adapter.detach()
-        self._adapter = files.adapter and Attached(self._module, files.adapter, files.weights.scale)
+        self._adapter = Attached(self._module, files.adapter, files.weights.scale) if files.adapter else None
         device = next(self._module.parameters()).device
         model = Model(self._module, device, self._autocast, sizes_for(device).batch_tokens)
         with explained("The model's forward pass failed", "Check that it runs on token ids of shape [batch, length]."):
@@ -66,7 +67,9 @@ class _Base:
         return model
 
     def _vocabulary(self) -> int:
-        """Ids below this are safe to probe with, whichever embedding is the tokens'."""
+        """Ids below this are safe to probe with. In a loader's model, any embedding might be the tokens'."""
+        if isinstance(self._module, PreTrainedModel):
+            return int(self._module.config.get_text_config().vocab_size)
         sizes = [module.num_embeddings for module in self._module.modules() if isinstance(module, nn.Embedding)]
         return min(sizes, default=2)
 

@@ -28,28 +28,29 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 def tune(model: Model, vocabulary: int, context: int | None) -> ExitStack:
     """Set the model's head, kernels and batching. Closing what this returns takes the kernels out again."""
     dtype = model.autocast or next(model.module.parameters()).dtype
-    agree = partial(_agree, tolerance=TOLERANCES[dtype])
+    same = partial(agree, tolerance=TOLERANCES[dtype])
     # Two rows that part halfway, and one that has nothing in common with them.
     ids = np.random.default_rng(0).integers(vocabulary, size=(3, min(LENGTH, context or LENGTH)))
     shared = ids.shape[1] // 2
     ids[1, :shared] = ids[0, :shared]
     on_device = send(ids, model.device)
     with model.running():
-        expected = _choose_head(model, on_device, partial(_agree, tolerance=TOLERANCES[dtype] / 5))
-    if expected.isfinite().all() and not agree(lambda: expected[1, :shared], expected[0, :shared]):
+        expected = _choose_head(model, on_device, partial(agree, tolerance=TOLERANCES[dtype] / 5))
+    common = expected[:2, :shared].flatten(1)
+    if common.isfinite().all() and not same(lambda: common[1], common[0]):
         raise BadInputError(
             "The model is not causal: its output at a token depends on later tokens, or on chance",
             hint="Use a decoder with a causal mask, and no dropout in eval mode.",
         )
-    undo = _choose_kernels(model, dtype, lambda: agree(lambda: model.states(on_device), expected))
+    undo = _choose_kernels(model, dtype, lambda: same(lambda: model.states(on_device), expected))
     if _depends_on_longest_row(model):
         model.batching = "one row at a time"
-    elif _may_use_a_tree(model) and agree(lambda: _tree_states(model, ids), expected):
+    elif _may_use_a_tree(model) and same(lambda: _tree_states(model, ids), expected):
         model.batching = "prefix tree"
     return undo
 
 
-def _agree(compute: Callable[[], Tensor], expected: Tensor, tolerance: float) -> bool:
+def agree(compute: Callable[[], Tensor], expected: Tensor, tolerance: float) -> bool:
     """A path that the model cannot take fails in whatever way its code happens to, and that is a mismatch too."""
     try:
         found = compute().to(expected.device).float()
@@ -64,7 +65,7 @@ def _agree(compute: Callable[[], Tensor], expected: Tensor, tolerance: float) ->
     return bool((error_norms <= tolerance * expected.float().nan_to_num(neginf=0).norm(dim=-1)).all())
 
 
-def _choose_head(model: Model, ids: Tensor, agree: Callable[[Callable[[], Tensor], Tensor], bool]) -> Tensor:
+def _choose_head(model: Model, ids: Tensor, same: Callable[[Callable[[], Tensor], Tensor], bool]) -> Tensor:
     """Returns the model's own states for the head that was chosen."""
     layer = model.head_module
     if layer is None:
@@ -79,7 +80,7 @@ def _choose_head(model: Model, ids: Tensor, agree: Callable[[Callable[[], Tensor
         logits = model.own_logits(ids).flatten(0, 1)
     head = Head.described_by(layer, model.module.config.get_text_config())
     home = next(layer.parameters()).device
-    if agree(lambda: torch.cat([*head.tiles(seen[0].flatten(0, 1).to(home) * AMPLIFICATION)], dim=1), logits):
+    if same(lambda: torch.cat([*head.tiles(seen[0].flatten(0, 1).to(home) * AMPLIFICATION)], dim=1), logits):
         model.head = head
         return seen[0]
     return model.own_logits(ids)
@@ -111,7 +112,7 @@ def _may_use_a_tree(model: Model) -> bool:
 def _tree_states(model: Model, ids: Ints) -> Tensor:
     """The budget parts the two rows that share a prefix, so that carrying it over is probed too."""
     pieces = [Piece(None, row, np.arange(len(row))) for row in ids]  # type: ignore[arg-type]
-    found = {}
+    found: dict[int, Tensor] = {}
     with model.running():
         for batch in batches(pieces, Prefixes(list(ids)).trees(budget=ids.shape[1])):
             found.update(zip(batch.members, batch.states(model).split(ids.shape[1]), strict=True))

@@ -26,7 +26,8 @@ class Scored:
         for table in finished.outputs():
             facts = ChunkFacts.of(table)
             self._paths.add(facts.path)
-            self._by_position[:, : len(facts.loss_by_position)] += [facts.loss_by_position, facts.targets_by_position]
+            sums = np.array([facts.loss_by_position, facts.targets_by_position])
+            self._by_position[:, : sums.shape[1]] += sums
             tables.append(table)
         table = _join_turns(pa.concat_tables(tables))
         table = table.append_column("nll", pc.divide(table["loss"], table["targets"]))

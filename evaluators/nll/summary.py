@@ -24,7 +24,8 @@ def summarise_scoring(finished: Finished, measures: Sequence[Measure] = MEASURES
     views: list[AnyView] = []
     with RowsFile(finished.folder) as rows_file:
         for number, (name, cells) in enumerate(by_slice.items()):
-            baseline, differences, figures = None, [], SliceViews(name)
+            baseline: Scored | None = None
+            differences, figures = [], SliceViews(name)
             for scored in map(Scored, cells):
                 rows_file.write(scored.cell, scored.table)
                 metrics[scored.cell.model, name] = scored.metrics(measures)
