@@ -133,7 +133,7 @@ def require_sound(volume: Volume, entries: Iterable[Entry], known: Mapping[Stamp
 def require_sound_cached(volume: Volume, topic: Digest, entries: tuple[Entry, ...]) -> dict[Stamp, Digest]:
     known = hash_cache.recall(volume, topic)
     stamps = require_sound(volume, entries, known)
-    if stamps != known and hash_cache.is_worth_caching(len(entries), sum(entry.size for entry in entries)):
+    if stamps != known and hash_cache.is_worth_caching([entry.size for entry in entries]):
         hash_cache.remember(volume, topic, stamps)
     return stamps
 

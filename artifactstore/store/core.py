@@ -13,6 +13,7 @@ from artifactstore.store import blobs, catalogue, names
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.paths import require_safe_paths
 from artifactstore.store.refs import is_spec, lookup
+from artifactstore.store.reserve import keep_reserve, with_room
 from artifactstore.store.specs import artifact_or_result, identify
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry, Kind, Manifest, Note
@@ -74,6 +75,7 @@ class ArtifactStore(Volume):
                 artifact = self._record(*self._ingest(source, select, kind, facts), made_from, origin)
             if name is not None:
                 names.assign(self, name, artifact.digest)
+        keep_reserve(self, artifact.manifest.size)
         return artifact
 
     def compose(
@@ -131,7 +133,16 @@ class ArtifactStore(Volume):
 
     def get(self, ref: str, dest: Path | str) -> Path:
         """Copy an artifact's files, or those of a spec's result, into the new or empty folder `dest`."""
-        return artifact_or_result(self, ref).get(dest)
+        return self.to_get(ref)[0].get(dest)
+
+    def to_get(self, ref: str) -> tuple[Artifact, bool]:
+        """The artifact that `get` copies, and whether it is a pulled result that this store has not adopted."""
+        artifact = catalogue.find_artifact(self, identify(self, ref))
+        if artifact and artifact.kind != "result":
+            return artifact, False
+        from artifactstore.hub.results import files_to_get
+
+        return files_to_get(self, ref)
 
     def diff(self, first: str, second: str) -> Difference:
         """Which files differ between two artifacts, and which tensors in their safetensors."""
@@ -155,13 +166,13 @@ class ArtifactStore(Volume):
         """Remove artifacts and specs that nothing else needs. `gc` then frees their bytes."""
         from artifactstore.store.removal import remove
 
-        return remove(self, refs, dry_run=dry_run)
+        return with_room(self, lambda: remove(self, refs, dry_run=dry_run))
 
     def gc(self, *, dry_run: bool = False) -> Collected:
         """Free what nothing needs. It is safe beside writers and runs."""
         from artifactstore.store.gc import collect
 
-        return collect(self, dry_run=dry_run)
+        return with_room(self, lambda: collect(self, dry_run=dry_run))
 
     def view(self, digest: Digest) -> AbstractContextManager[View]:
         """An artifact as a private folder of links into the store. It is for libraries, never for users."""
@@ -181,7 +192,7 @@ class ArtifactStore(Volume):
         if not snapshot.stamps:
             raise BadInputError(f"{source} holds no files to add", hint="Check the path.")
         # Described first, so that a broken checkpoint is refused before it is copied.
-        described = _described({path: f"{snapshot.folder}/{path}" for path in snapshot.stamps}, kind, facts)
+        described = _described(snapshot.files(), kind, facts)
         return ingest(self, snapshot), *described
 
     def _compose(
@@ -194,7 +205,7 @@ class ArtifactStore(Volume):
     ) -> Artifact:
         require_safe_paths(manifest)
         blobs.flush_blobs(self, (entry.digest for entry in manifest.files))
-        files = {entry.path: blobs.blob_file(self, entry.digest) for entry in manifest.files}
+        files = {entry.path: self.blob_path(entry.digest) for entry in manifest.files}
         return self._record(manifest, *_described(files, kind, facts), parents, origin)
 
     def _digests(self, parents: Sequence[str | Artifact]) -> tuple[Digest, ...]:
@@ -211,11 +222,11 @@ class ArtifactStore(Volume):
 
 
 def _described(
-    files: Mapping[str, str], kind: Kind | None, facts: Mapping[str, Any] | None
+    files: Mapping[str, Path], kind: Kind | None, facts: Mapping[str, Any] | None
 ) -> tuple[Kind, dict[str, Any]]:
     if kind is not None:
         return kind, dict(facts or {})
     from artifactstore.checkpoints.describe import describe
 
-    kind, found = describe({path: Path(file) for path, file in files.items()})
+    kind, found = describe(files)
     return kind, found | dict(facts or {})

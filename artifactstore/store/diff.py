@@ -47,7 +47,7 @@ def diff(first: Artifact, second: Artifact) -> Difference:
         for name in sorted(before.keys() & after.keys())
         if [old[path] for path in before[name]] != [new[path] for path in after[name]]
     ]
-    return Difference(*msgspec.structs.astuple(files), first.digest, second.digest, tensors)
+    return Difference(**msgspec.structs.asdict(files), first=first.digest, second=second.digest, tensors=tensors)
 
 
 def _changes(old: Mapping[str, Value], new: Mapping[str, Value], equal: Callable[[Value, Value], bool]) -> Changes:
@@ -79,7 +79,7 @@ def _compare_tensors(file: str, old: dict[str, Tensor], new: dict[str, Tensor]) 
     changes = _changes(old, new, _equal)
     types = {name: (_type(old[name]), _type(new[name])) for name in changes.changed}
     retyped = {name: f"{before} -> {after}" for name, (before, after) in types.items() if before != after}
-    return TensorChanges(*msgspec.structs.astuple(changes), file, retyped)
+    return TensorChanges(**msgspec.structs.asdict(changes), file=file, retyped=retyped)
 
 
 def _equal(old: Tensor, new: Tensor) -> bool:

@@ -105,10 +105,7 @@ class Disk:
 
     def _flush(self, paths: Collection[str]) -> None:
         try:
-            if len(paths) >= BIG_BATCH and sys.platform == "linux":
-                flush_file_system(self.root)
-            else:
-                flush_each(paths)
+            flush_batch(self.root, paths)
         except OSError as error:
             if error.errno in _UNSUPPORTED:
                 raise unfit(self.root, "cannot flush files and folders to disk") from None
@@ -162,12 +159,20 @@ def list_folder(path: str) -> list[str]:
         return []
 
 
+def flush_batch(top: str, paths: Collection[str]) -> None:
+    """Flush files or folders that lie under `top`."""
+    if len(paths) >= BIG_BATCH and sys.platform == "linux":
+        flush_file_system(top)
+    else:
+        flush_each(paths)
+
+
 def flush_each(paths: Collection[str]) -> None:
-    for left, path in enumerate(paths, start=1 - len(paths)):
+    for number, path in enumerate(paths, start=1):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
-            if sys.platform == "darwin" and not left:  # there, fsync stops at the drive's cache; empty it once
+            if sys.platform == "darwin" and number == len(paths):  # its fsync stops at the drive's cache
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         finally:
             os.close(descriptor)

@@ -48,14 +48,14 @@ def let_settle() -> None:
     time.sleep(FINE_TICK / SECOND)
 
 
-def is_worth_caching(files: int, size: int) -> bool:
-    return files >= WORTH_FILES or size >= WORTH_BYTES
+def is_worth_caching(sizes: list[int]) -> bool:
+    return len(sizes) >= WORTH_FILES or sum(sizes) >= WORTH_BYTES
 
 
 def recall(volume: Volume, topic: str) -> dict[Stamp, Digest]:
     """What was remembered about a topic: a source's path, or a manifest's digest."""
     try:
-        return msgspec.msgpack.decode(read_file(_file(volume, topic)), type=dict[Stamp, str])  # type: ignore[arg-type]
+        return msgspec.msgpack.decode(read_file(_file(volume, topic)), type=dict[Stamp, Digest])
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return {}
 

@@ -3,11 +3,12 @@
 import os
 import sys
 import time
+from contextlib import suppress
 
 from artifactstore.progress import Advance
 from artifactstore.store import hash_cache
 from artifactstore.store.blobs import blob_stamp, fault_of, flush_blobs, publish_blobs
-from artifactstore.store.disk import read_file, unique_path, write_all
+from artifactstore.store.disk import flush_batch, read_file, unique_path, write_all
 from artifactstore.store.hash_cache import Stamp
 from artifactstore.store.hashing import LARGE, hash_file, spread
 from artifactstore.store.scan import Snapshot
@@ -31,26 +32,34 @@ class _Ingest:
         self.snapshot = snapshot
         self.topic = os.path.realpath(snapshot.source)
         self.known = hash_cache.recall(volume, self.topic)
+        self.is_worth_caching = hash_cache.is_worth_caching([stamp[0] for stamp in snapshot.stamps.values()])
         self.sound: dict[Digest, Stamp] = {}  # blobs that were there, and have been checked
         self.staged: dict[Digest, str] = {}
 
     def run(self) -> Manifest:
         stamps = self.snapshot.stamps
-        digests = {path: self._recognise(stamp) for path, stamp in stamps.items()}
-        unread = [path for path, digest in digests.items() if digest is None]
-        if unread:
-            try:
-                digests.update(zip(unread, spread("Adding", unread, self._size, self._read), strict=True))
-            finally:  # a file that vanished is reported as the change that it is
-                self.snapshot.require_unchanged(self.volume.root)
+        digests = {path: digest for path, stamp in stamps.items() if (digest := self._recognise(stamp))}
+        unread = [path for path in stamps if path not in digests]
+        if unread:  # otherwise an earlier add flushed these very blobs before it wrote the cache
+            digests |= self._store(unread)
+        manifest = Manifest(tuple(Entry(path, self._size(path), digests[path]) for path in stamps))
+        if unread and self.is_worth_caching:
+            self._remember(manifest)
+        return manifest
+
+    def _store(self, paths: list[str]) -> dict[str, Digest]:
+        if self.is_worth_caching:
+            # A write through a memory map moves a file's stamp only when it is the first since the last flush.
+            with suppress(OSError):
+                flush_batch(self.snapshot.folder, [f"{self.snapshot.folder}/{path}" for path in paths])
+        try:
+            digests = spread("Adding", paths, self._size, self._read)
+        finally:  # so that a file that vanished is reported as the change that it is
+            self.snapshot.require_unchanged(self.volume.root)
         if self.staged:
             publish_blobs(self.volume, self.staging, self.staged)
-        manifest = Manifest(tuple(Entry(path, stamps[path][0], digest) for path, digest in digests.items() if digest))
-        if unread:  # otherwise an earlier add flushed these very blobs before it wrote the cache
-            flush_blobs(self.volume, self.sound)
-            if hash_cache.is_worth_caching(len(stamps), manifest.size):
-                self._remember(manifest)
-        return manifest
+        flush_blobs(self.volume, self.sound)
+        return dict(zip(paths, digests, strict=True))
 
     def _size(self, path: str) -> int:
         return self.snapshot.stamps[path][0]
@@ -68,6 +77,8 @@ class _Ingest:
         if self._size(path) >= LARGE:
             return self._stream(file, advance)
         digest = digest_of(data := read_file(file))
+        if len(data) != self._size(path):
+            raise self.snapshot.changed(path)
         if self._is_wanted(digest):
             self.staged[digest] = self.volume.disk.stage(self.staging, data)
         advance(len(data))

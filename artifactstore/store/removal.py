@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from artifactstore.store.catalogue import ARTIFACTS, artifact_folder, digests_in, has_artifact
-from artifactstore.store.disk import exists, flush_each, list_folder, unique_path
+from artifactstore.store.disk import exists, flush_each, list_folder, read_file, unique_path
 from artifactstore.store.graph import Graph
-from artifactstore.store.hash_cache import Stamp, stamp_at
 from artifactstore.store.refs import has_spec_records
 from artifactstore.store.spec_layout import SPECS, SpecPaths
 from artifactstore.store.specs import identify
@@ -86,9 +85,10 @@ def _require_idle(volume: Volume, specs: Sequence[Digest]) -> None:
             )
 
 
-def _heartbeats(volume: Volume, spec: Digest) -> dict[str, Stamp | None]:
-    """The state of the heartbeat file of each attempt that has not ended."""
+def _heartbeats(volume: Volume, spec: Digest) -> dict[str, bytes]:
+    """The heartbeat of each attempt that has not ended. It is read, since NFS would answer a stat from its cache."""
     paths = SpecPaths(spec)
     folders = [volume.path(paths.run(approval).attempts) for approval in digests_in(volume, paths.runs)]
     attempts = [f"{folder}/{name}" for folder in folders for name in list_folder(folder) if not name.startswith(".")]
-    return {each: stamp_at(f"{each}/beat") for each in attempts if not exists(f"{each}/ended.json")}
+    beats = [f"{attempt}/beat" for attempt in attempts if not exists(f"{attempt}/ended.json")]
+    return {beat: read_file(beat) for beat in beats if exists(beat)}

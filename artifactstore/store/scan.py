@@ -23,15 +23,22 @@ class Snapshot:
     taken: int
     is_whole_folder: bool
 
+    def files(self) -> dict[str, Path]:
+        folder = Path(self.folder)
+        return {path: folder / path for path in self.stamps}
+
     def require_unchanged(self, store: Path) -> None:
         changed = [path for path, stamp in self.stamps.items() if stamp_at(f"{self.folder}/{path}") != stamp]
         if self.is_whole_folder:
             changed += [path for path in _walk(self.folder, str(store)) if path not in self.stamps]
         if changed:
-            raise BadInputError(
-                f"{os.path.join(self.folder, changed[0])} changed while it was being read",
-                hint="Wait until whatever writes there has finished, then run the command again.",
-            )
+            raise self.changed(changed[0])
+
+    def changed(self, path: str) -> BadInputError:
+        return BadInputError(
+            f"{os.path.join(self.folder, path)} changed while it was being read",
+            hint="Wait until whatever writes there has finished, then run the command again.",
+        )
 
 
 def scan(source: Path, store: Path, select: Select | None = None) -> Snapshot:

@@ -77,13 +77,16 @@ class Volume:
             yield Path(folder)
 
     def open_log(self, relative: str) -> BinaryIO:
-        """Open a mutable file for appending, unbuffered. It is made if need be, and the store's group can read it."""
+        """Open a mutable file at its end, unbuffered. It is made if need be, and the store's group can read it."""
         if not os.path.exists(self.path(relative)):
             with self._staging() as staging:
                 empty = self.disk.stage(staging, b"")
                 os.chmod(empty, self.disk.log_mode)
                 self.disk.publish(staging, {relative: empty}, flush=False)
-        return open(self.path(relative), "ab", buffering=0)
+        # Not in append mode, in which Linux would also append a heartbeat that is written in place.
+        log = open(self.path(relative), "r+b", buffering=0)  # noqa: SIM115 (the caller closes it)
+        log.seek(0, os.SEEK_END)
+        return log
 
     @contextmanager
     def _staging(self) -> Iterator[str]:

@@ -6,8 +6,8 @@ import click
 
 from artifactstore.cli.app import App, pass_app
 from artifactstore.cli.completion import complete_ref
-from artifactstore.store.specs import artifact_or_result
 from artifactstore.text import count, size
+from manifests.digest import short
 
 
 @click.command("get")
@@ -23,8 +23,12 @@ def command(app: App, ref: str, dest: Path) -> None:
     Example:
       artstore get best restored
     """
-    artifact = artifact_or_result(app.store(), ref)
+    artifact, pulled = app.store().to_get(ref)
     artifact.get(dest)
     files, total = len(artifact.manifest.files), artifact.manifest.size
     app.say(f"Wrote {count(files, 'file')} ({size(total)}) to {dest}")
-    app.report({"digest": artifact.digest, "folder": str(dest), "file_count": files, "size": total}, list)
+    if pulled:
+        check = f"artstore audit {short(artifact.digest)} --trust KEY.pub"
+        app.say(f"This result was pulled and is not this store's own; check it with: {check}")
+    written = {"digest": artifact.digest, "folder": str(dest), "file_count": files, "size": total, "pulled": pulled}
+    app.report(written, list)

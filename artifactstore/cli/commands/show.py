@@ -34,7 +34,7 @@ Field = tuple[str, Any]
 @click.option("--batch", type=_POSITIVE, metavar="N", help="For a slice: the sequences in a batch, over all devices.")
 @click.option("--accumulate", type=_POSITIVE, metavar="N", help="For a slice: the batches in an optimizer step.")
 @pass_app
-def command(app: App, ref: str, sha256sums: bool, **measuring: Any) -> None:
+def command(app: App, /, ref: str, sha256sums: bool, **measuring: Any) -> None:
     """Describe an artifact or a spec.
 
     \b

@@ -1,12 +1,14 @@
 """What `add` stores, what it refuses, and what it need not read again."""
 
 import hashlib
+import mmap
 import os
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
+from psutil import disk_partitions
 
 from artifactstore.store import blobs, hash_cache, ingest
 from artifactstore.store.hashing import LARGE
@@ -144,6 +146,18 @@ def test_a_source_that_changes_while_it_is_added_is_refused(store, change, monke
     assert store.ls() == []
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's count of bytes read")
+def test_a_source_is_read_once(store):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    add_files(store, FILES)  # so that nothing is left to import
+    write_tree("source", {"large": bytes(8 * LARGE)})
+    before = bytes_read()
+    store.add("source")
+    assert 8 * LARGE <= bytes_read() - before < 9 * LARGE
+
+
 def test_an_interrupt_stops_the_threads_that_copy_large_files(store, monkeypatch):
     def endless(file, advance, sink):
         started.set()
@@ -225,6 +239,15 @@ class TestHashCache:
     def test_a_rewritten_source_with_the_same_size_and_time_is_seen(self, store, reads):
         flip_byte("source/large")
         assert contents(store.add("source"))["large"] == Path("source/large").read_bytes()
+
+    def test_a_later_write_through_a_memory_map_is_seen(self, store, reads):
+        if any(part.fstype == "tmpfs" and Path.cwd().is_relative_to(part.mountpoint) for part in disk_partitions(True)):
+            pytest.skip("tmpfs does not stamp such writes")
+        with open("source/large", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            for byte in b"12":
+                mapped[0] = byte
+                hash_cache.let_settle()
+                assert contents(store.add("source"))["large"][0] == byte
 
     def test_a_rewritten_blob_with_the_same_size_and_time_is_repaired(self, store, reads):
         flip_byte(store.blob_path(self.first.entry("large").digest))

@@ -1,16 +1,18 @@
 """What `rm` refuses, and what gc keeps and frees."""
 
+import errno
 import os
 import shutil
 
 import pytest
 
-from artifactstore.store import removal
+from artifactstore.store import removal, reserve
 from artifactstore.store.catalogue import artifact_folder
 from artifactstore.store.spec_layout import SpecPaths
 from manifests.codec import encode
 from manifests.digest import digest_of, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError
+from tests.support.faults import steps
 from tests.support.stored import (
     APPROVAL,
     add_files,
@@ -50,6 +52,19 @@ def test_what_was_added_stays_until_it_is_removed(store, base):
     freed = store.gc()
     assert (freed.blobs, freed.bytes) == (1, len(b"other"))
     assert [contents(artifact) for artifact in store.ls()] == [BASE]
+
+
+def test_rm_and_gc_work_on_a_full_disk(store, monkeypatch):
+    def full_while_the_reserve_is_held(step):
+        if step == "mkdir" and (store.root / reserve.RESERVE).exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(reserve, "WORTH_RESERVING", 1)
+    add_files(store, BASE, name="base")
+    assert (store.root / reserve.RESERVE).exists()
+    with steps(full_while_the_reserve_is_held):
+        store.rm("base")
+        assert store.gc().blobs == 2
 
 
 def test_a_dry_run_makes_the_same_plan_and_writes_nothing(store, spec):

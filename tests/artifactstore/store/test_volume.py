@@ -105,11 +105,12 @@ def test_only_a_big_batch_flushes_the_whole_file_system(store):
     assert big.count("syncfs") == (sys.platform == "linux")
 
 
-def test_a_log_is_appended_to(store):
+def test_a_log_is_appended_to_and_a_heartbeat_can_be_written_in_place(store):
     for line in (b"one\n", b"two\n"):
         with store.open_log("runs/log") as log:
             log.write(line)
-    assert (store.root / "runs/log").read_bytes() == b"one\ntwo\n"
+            os.pwrite(log.fileno(), b"ONE", 0)
+    assert (store.root / "runs/log").read_bytes() == b"ONE\ntwo\n"
 
 
 def test_opening_a_store_imports_nothing_heavy():
