@@ -1,7 +1,8 @@
 """Who may read a row that was made from a sample: only a model with its vocabulary, and perhaps only its author."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from artifactstore.plugin import Encoder, ModelFiles
 from artifactstore.slices.table import TokenRow
@@ -46,7 +47,20 @@ class _AsModel:
         return True
 
 
-def as_read_by(model: ModelFiles, encoder: Encoder, first: Row) -> Encoder:
-    """The encoder for this model's view of the slice that begins with the row `first`."""
-    origin = origin_of(first.columns)
-    return _AsModel(encoder, fingerprint(model.weights) if origin.only_for else None) if origin else encoder
+def authors_of(rows: Iterable[Row]) -> set[Digest | None]:
+    """Whom the rows are for, None being any model. If the first was not made from a sample, no more are read."""
+    origins = takewhile(bool, (origin_of(row.columns) for row in rows))
+    return {origin.only_for for origin in origins if origin}
+
+
+def as_read_by(model: ModelFiles, encoder: Encoder, authors: set[Digest | None], slice_name: str) -> Encoder:
+    """The encoder for one model's view of a slice."""
+    if not authors:
+        return encoder
+    author = None if None in authors else fingerprint(model.weights)
+    if author not in authors:
+        raise BadInputError(
+            f"Slice {slice_name} gives each model the rows of its own samples, and has none for these weights",
+            hint='Set `answers = "baseline"`, or leave the model out. One that failed no sample has none to correct.',
+        )
+    return _AsModel(encoder, author)

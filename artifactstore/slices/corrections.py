@@ -6,25 +6,31 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from artifactstore.slices.prompts import prompt_variable, with_prompt
 from artifactstore.slices.recipe import RowsRecipe
 from artifactstore.slices.sampled import Sampled
 from artifactstore.slices.stored import read_rows
-from artifactstore.slices.template import Template, prompt_variable, with_prompt
-from artifactstore.slices.verdicts import Verdict, Verdicts
-from artifactstore.store.core import ArtifactStore
+from artifactstore.slices.template import Template
+from artifactstore.slices.verdicts import Verdict
 from manifests.errors import BadInputError
 from manifests.rows import Row
 from manifests.samples import ORIGIN, Retry, Sample, origin_of
 
 SOLVED = "another sample solved the row"
-NO_FEEDBACK = "no feedback"
+NO_FEEDBACK = "the verdict has no feedback"
 
 
-def correction_rows(
-    store: ArtifactStore, sampled: Sampled, verdicts: Verdicts, template: Template, recipe: RowsRecipe
-) -> Iterator[Row]:
+def correction_rows(sampled: Sampled, template: Template, recipe: RowsRecipe) -> Iterator[Row]:
+    if recipe.verdicts is None:
+        raise BadInputError(
+            f"A `template` on {recipe.source} makes a correction round, which needs `verdicts`",
+            hint="Name the checker's file: a line for each sample, with id, sample, accepted and feedback.",
+        )
+    verdicts = sampled.verdicts(recipe.verdicts, template.variables)
     solved = {(each.model, each.id) for each in sampled.samples() if verdicts.of(each).accepted}
-    for sample, asked in _with_their_rows(store, sampled):
+    if all((each.model, each.id) in solved for each in sampled.samples()):
+        raise BadInputError(f"Every row of {recipe.source} is solved", hint="Score the rounds so far with `pass-at-k`.")
+    for sample, asked in _with_their_rows(sampled):
         verdict = verdicts.of(sample)
         if verdict.accepted:
             continue
@@ -42,9 +48,10 @@ def correction_rows(
         yield replace(row, id=sampled.row_id(sample), group=sample.group, columns=columns)
 
 
-def _with_their_rows(store: ArtifactStore, sampled: Sampled) -> Iterator[tuple[Sample, Row]]:
+def _with_their_rows(sampled: Sampled) -> Iterator[tuple[Sample, Row]]:
     """Each model's samples are in the order of the slice that they were drawn for, so the two are read together."""
-    artifact = store.resolve(next(each.artifact for each in sampled.spec.slices if each.name == sampled.slice))
+    digest = next(each.artifact for each in sampled.spec.slices if each.name == sampled.slice)
+    artifact = sampled.finder.store.resolve(digest)
     model, number, row = None, -1, Row("")
     for sample in sampled.samples():
         if sample.model != model:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from artifactstore.plugin import Encoder, ModelFiles
 from artifactstore.progress import track
+from artifactstore.slices.authors import as_read_by, authors_of
 from artifactstore.slices.held_out import rows_with_shared_runs
 from artifactstore.slices.selection import reasons
 from artifactstore.slices.stored import read_batches, read_rows
@@ -77,15 +78,21 @@ class SliceInputs:
         self._store = store
         self._pieces = {piece.name: piece for piece in slices}
         self._tables: dict[tuple[Digest, Digest], tuple[Tokens, Encoder]] = {}  # by slice and encoder
+        self._authors: dict[str, set[Digest | None]] = {}  # by slice
 
     def rows(self, slice_name: str) -> Iterator[Row]:
         return read_rows(self._store.resolve(self._pieces[slice_name].artifact))
 
     def tokenise(self, slice_name: str, encoder: Encoder, model: str | None = None) -> Tokens:
         piece = self._pieces[slice_name]
-        key = (piece.artifact, encoder.key)
+        reader = encoder
+        if files := next((each for each in self.models if each.name == model), None):
+            if slice_name not in self._authors:
+                self._authors[slice_name] = authors_of(self.rows(slice_name))
+            reader = as_read_by(files, encoder, self._authors[slice_name], slice_name)
+        key = (piece.artifact, reader.key)
         if key not in self._tables:
-            self._tables[key] = self._store_table(piece, encoder), encoder
+            self._tables[key] = self._store_table(piece, reader), encoder
         return self._tables[key][0]
 
     def table(self, tokens: Tokens) -> pa.Table:

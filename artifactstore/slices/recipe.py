@@ -66,6 +66,17 @@ class RowsRecipe(Table, frozen=True):
     group: str | None = None
     keep: tuple[str, ...] = ()
 
+    # Making prompts.
+    template: str | None = None
+    chat: bool = False
+
+    # For a result of `generate`.
+    slice: str | None = None
+    answers: str | None = None  # "own", "baseline" or a model of that result
+    verdicts: str | None = None
+    no_feedback: Literal["skip", "fresh"] = "skip"
+    history: bool = False
+
     # Which rows, in the order that these apply.
     where: dict[str, Any] = {}
     split: Split | None = None

@@ -1,6 +1,6 @@
 """A `generate` result as the source of a slice: its samples by their token ids, never tokenised again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -24,9 +24,10 @@ T = TypeVar("T", bound=Slot)
 def sampled_result(finder: Finder, source: str) -> Artifact | None:
     """The `generate` result that a source names, by its own ref, its spec's ref or its spec's file."""
     ref = sources.stored_ref(source)
-    is_file = ref is None and source.endswith("spec.json") and (finder.folder / source).is_file()
+    file = finder.folder / source
+    is_file = ref is None and file.name.split(".")[-2:] == ["spec", "json"] and file.is_file()
     if is_file:
-        ref = read_spec_file(finder.folder / source).digest
+        ref = read_spec_file(file).digest
     if ref is None or any(wildcard in ref for wildcard in "*?["):
         return None
     artifact = artifact_or_result(finder.store, ref)
@@ -42,7 +43,7 @@ class Sampled:
     """The samples that a recipe picks from a result: those of one slice, by one model or by each."""
 
     def __init__(self, finder: Finder, artifact: Artifact, recipe: RowsRecipe) -> None:
-        self._finder, self._artifact, self._recipe = finder, artifact, recipe
+        self.finder, self._artifact, self._recipe = finder, artifact, recipe
         with artifact.open(RESULT_FILE) as file:
             result = decode(file.read(), Result, RESULT_FILE)
         self.spec = load_spec(finder.store, result.spec).spec
@@ -98,20 +99,21 @@ class Sampled:
                 if record.slice == self.slice and record.model in self.authors:
                     yield record
 
-    def verdicts(self, source: str) -> Verdicts:
+    def verdicts(self, source: str, keep: Sequence[str]) -> Verdicts:
         """Checked against all the samples, so that nothing is made of a file that is short of one."""
         first = next(self.samples(), None)
         models = [model.name for model in self.spec.models]
         subject = Subject(models, self.slice, len(self.spec.slices) > 1, first.round if first else 0)
-        verdicts = Verdicts(self._finder, source, subject, [*self._recipe.keep, *self._recipe.where])
+        verdicts = Verdicts(self.finder, source, subject, keep)
         for sample in self.samples():
             verdicts.of(sample)
         verdicts.require_all_claimed(self.authors)
         return verdicts
 
 
-def answer_rows(sampled: Sampled, verdicts: Verdicts | None) -> Iterator[Row]:
+def answer_rows(sampled: Sampled, recipe: RowsRecipe) -> Iterator[Row]:
     """A row for each sample, whose completion is the target. One prompt's samples are a group, unless it had one."""
+    verdicts = sampled.verdicts(recipe.verdicts, [*recipe.keep, *recipe.where]) if recipe.verdicts else None
     vocabularies = {cell.model: cell.tokens.vocabulary for cell in sampled.spec.cells if cell.slice == sampled.slice}
 
     def row(slot: Slot, digest: Digest | None, columns: dict[str, Any], **content: Any) -> Row:

@@ -11,25 +11,51 @@ import numpy as np
 
 from artifactstore.progress import track
 from artifactstore.slices.columns import CONTENT, Columns
+from artifactstore.slices.corrections import correction_rows
 from artifactstore.slices.files import Finder, reader_for, refuse_options
+from artifactstore.slices.prompts import Prompts
 from artifactstore.slices.readers.base import Reading, SourceFile
 from artifactstore.slices.recipe import RowsRecipe
+from artifactstore.slices.sampled import Sampled, answer_rows, sampled_result
 from artifactstore.slices.stored import read_rows
+from artifactstore.slices.template import Template
 from artifactstore.slices.values import label
 from artifactstore.slices.where import UNMATCHED, Where, find_column
-from artifactstore.store.artifact import Artifact
 from manifests.errors import BadInputError, suggest
 from manifests.rows import Row
 
 _PROGRESS_ROWS = 4096
+_CORRECTION_KEYS = ("no_feedback", "history")
 
 
 def source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> Generator[Row, None, None]:
+    if result := sampled_result(finder, recipe.source):
+        rows = _from_samples(Sampled(finder, result, recipe), recipe)
+        yield from _from_rows(rows, recipe, left_out, "a result of `generate`")
+        return
+    _refuse_keys(recipe, ("slice", "answers", "verdicts", *_CORRECTION_KEYS), "no result of `generate`")
     artifact = finder.stored(recipe.source)
     if artifact is not None and artifact.kind == "slice":
-        yield from _from_slice(artifact, recipe, left_out)
+        prompts = Prompts(recipe, finder.folder)
+        for row in _from_rows(read_rows(artifact), recipe, left_out, "a stored slice"):
+            yield prompts.finish(row, {"group": row.group} | row.columns)
     else:
         yield from _FromFiles(finder, recipe, left_out).rows()
+
+
+def _from_samples(sampled: Sampled, recipe: RowsRecipe) -> Iterator[Row]:
+    _refuse_keys(recipe, ["chat"], "a result of `generate`")
+    if recipe.template:
+        return correction_rows(sampled, Template(recipe.template, sampled.finder.folder), recipe)
+    _refuse_keys(recipe, _CORRECTION_KEYS, "no correction round without a `template`")
+    return answer_rows(sampled, recipe)
+
+
+def _refuse_keys(recipe: RowsRecipe, keys: Iterable[str], kind: str) -> None:
+    default = RowsRecipe(recipe.source)
+    for key in keys:
+        if getattr(recipe, key) not in (getattr(default, key), key):
+            raise BadInputError(f"`{key}` does not apply to {recipe.source}, which is {kind}", "Remove it.")
 
 
 class _FromFiles:
@@ -40,7 +66,9 @@ class _FromFiles:
     ) -> None:
         self.finder = finder
         self.recipe = recipe
-        self.reading = Reading(recipe, Where(recipe.where), lambda name: finder.files(name, recipe)[0], left_out)
+        self.prompts = Prompts(recipe, finder.folder)
+        to_read = self.prompts.recipe_to_read
+        self.reading = Reading(to_read, Where(recipe.where), lambda name: finder.files(name, recipe)[0], left_out)
         self.number = 0  # of the next record, which is its id unless a column gives one
         self.unseen = _UnseenColumns([*recipe.where, *recipe.keep])
         self.id_hashes = array("q")
@@ -81,8 +109,9 @@ class _FromFiles:
                 if filtering and not reading.where(values):
                     reading.left_out[UNMATCHED] += 1
                     continue
-                columns = columns or Columns(reading.recipe, values, reader.typed)
-                row = columns.row(number, values)
+                record = self.prompts.record(values)
+                columns = columns or Columns(self.prompts.recipe, record, reader.typed)
+                row = self.prompts.finish(columns.row(number, record), values)
                 if columns.id:
                     self._note_id(row.id)
             except BadInputError as error:
@@ -118,15 +147,13 @@ class _UnseenColumns:
             raise BadInputError(f"{source} has no column `{name}`", hint=suggest(name, self.known))
 
 
-def _from_slice(artifact: Artifact, recipe: RowsRecipe, left_out: Counter[str]) -> Iterator[Row]:
-    """A stored slice's rows as they are. `where` and `group` see their ids, groups and kept columns."""
-    refuse_options(recipe, (), f"{recipe.source}, which is a stored slice")
-    for key in (*CONTENT, "id", "format", "pad"):
-        if getattr(recipe, key) not in (None, key):
-            raise BadInputError(f"`{key}` does not apply to {recipe.source}, which is a stored slice", "Remove it.")
+def _from_rows(rows: Iterable[Row], recipe: RowsRecipe, left_out: Counter[str], kind: str) -> Iterator[Row]:
+    """Rows that are already made, as they are. `where` and `group` see their ids, groups and kept columns."""
+    refuse_options(recipe, (), f"{recipe.source}, which is {kind}")
+    _refuse_keys(recipe, (*CONTENT, "id", "format", "pad"), kind)
     where = Where(recipe.where)
     needed = [*recipe.where, *recipe.keep, *([recipe.group] if recipe.group else [])]
-    for row in read_rows(artifact):
+    for row in rows:
         values = {"id": row.id, "group": row.group} | row.columns
         if missing := [name for name in needed if name not in values]:
             raise BadInputError(

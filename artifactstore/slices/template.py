@@ -7,11 +7,9 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from msgspec.structs import replace
 
 from artifactstore.slices.readers.base import LONGEST_ROW
 from manifests.errors import BadInputError
-from manifests.rows import Row
 
 _LARGEST_POWER = 4096  # bits
 
@@ -34,12 +32,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+def _blank_if_null(value: Any) -> Any:
+    """An empty cell is "" in a table and null in JSON, and neither should put "None" in a prompt."""
+    return "" if value is None else value
+
+
 class Template:
     def __init__(self, setting: str, folder: Path) -> None:
         """`setting` is the template itself, or else a file, whose last newline is no part of it."""
         inline = "{{" in setting or "{%" in setting
         self._name = "the template" if inline else setting
-        sandbox = _Sandbox(undefined=StrictUndefined, keep_trailing_newline=inline)
+        sandbox = _Sandbox(undefined=StrictUndefined, keep_trailing_newline=inline, finalize=_blank_if_null)
         try:
             parsed = sandbox.parse(setting if inline else (folder / setting).read_text("utf-8-sig"))
             self.variables = sorted(meta.find_undeclared_variables(parsed))
@@ -62,7 +65,7 @@ class Template:
             prompt = "".join(pieces)
             prompt.encode()  # half of a surrogate pair could not be stored
         except UndefinedError as error:
-            known = ", ".join(name for name in values if name)
+            known = ", ".join(values)
             raise BadInputError(
                 f"{self._name} fails: {error.message}",
                 hint=f"It can use: {known:.300}. A column of an earlier round must have been listed in its `keep`.",
@@ -72,29 +75,3 @@ class Template:
         if not prompt.strip():
             raise BadInputError(f"{self._name} gives an empty prompt", hint="Correct the template or the row.")
         return prompt
-
-    def rewrite(self, row: Row, values: Mapping[str, Any]) -> Row:
-        """The row with the rendered prompt in place of its own, which the template may quote as `prompt`."""
-        return with_prompt(row, self.render({"id": row.id, "round": 0, **values} | prompt_variable(row)))
-
-
-def prompt_variable(row: Row) -> dict[str, str]:
-    """A row's prompt, if it has one as text. That of a chat row is its last user message."""
-    turn = _last_user_turn(row)
-    prompt = row.messages[turn]["content"] if row.messages and turn is not None else row.text or row.prompt
-    return {"prompt": prompt} if prompt else {}
-
-
-def with_prompt(row: Row, prompt: str) -> Row:
-    if row.messages is None:
-        return Row(row.id, row.group, prompt=prompt, completion=row.completion, columns=row.columns)
-    messages, turn = list(row.messages), _last_user_turn(row)
-    if turn is None:  # it goes before any answer
-        turn = len(messages) - bool(messages and messages[-1]["role"] == "assistant")
-        messages.insert(turn, {"role": "user"})
-    messages[turn] = messages[turn] | {"content": prompt}
-    return replace(row, messages=tuple(messages))
-
-
-def _last_user_turn(row: Row) -> int | None:
-    return max((number for number, turn in enumerate(row.messages or ()) if turn["role"] == "user"), default=None)

@@ -1,0 +1,180 @@
+"""Three ways to run a model over growing sequences. A model gets the fastest that matches its own forward pass.
+
+A decoder yields some sequences with the states of their last tokens. Before asking again, the caller appends a token
+to each of them and marks those that have finished. It must be read inside `model.running()`.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, islice
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from artifactstore.slices.table import TokenRow
+from evaluators.engine.attention import plugged_in
+from evaluators.engine.batch import Batch, Carry, batches
+from evaluators.engine.devices import send
+from evaluators.engine.layout import Prefixes, padded
+from evaluators.engine.model import Model
+from evaluators.engine.pages import PAGE, PagedAttention, Pages, pages_for
+from evaluators.engine.pieces import Ints, Piece
+from evaluators.engine.probe import TOLERANCES, agree
+
+PREFILL_TOKENS = 4096  # at most, since their keys and values wait beside the cache
+CACHE_SHARE = 0.5  # of the free memory
+_PROBE_STEPS = 2
+_PROBE_PROMPT = 6
+
+
+@dataclass(eq=False)
+class Growing:
+    row: TokenRow
+    tokens: list[int]  # the prompt, and then what has been drawn
+    longest: int  # that `tokens` may become
+    finished: bool = False
+
+    @property
+    def piece(self) -> Piece:
+        return Piece(self.row, np.array(self.tokens), np.array([len(self.tokens) - 1]))
+
+
+Steps = Iterator[tuple[Sequence[Growing], Tensor]]
+Decoder = Callable[[Model, Sequence[Growing], int], Steps]
+
+
+def paged(model: Model, sequences: Sequence[Growing], slots: int) -> Steps:
+    """Continuous batching. A sequence enters when there is a slot, and memory for the longest that it can become."""
+    waiting = _prefilled(model, sequences)
+    upcoming = next(waiting, None)
+    assert upcoming
+    pages = Pages(upcoming[1], _capacity(upcoming[1], sequences, slots))
+    active: list[Growing] = []
+    while active or upcoming:
+        room = pages.capacity - sum(pages_for(each.longest) for each in active)
+        while upcoming and len(active) < slots and (room := room - pages_for(upcoming[0].longest)) >= 0:
+            pages.add(*upcoming)
+            active.append(upcoming[0])
+            upcoming = next(waiting, None)
+        yield active, _paged_step(model, pages, active)
+        pages.remove([each for each in active if each.finished])
+        active = [each for each in active if not each.finished]
+
+
+def _paged_step(model: Model, pages: Pages, active: Sequence[Growing]) -> Tensor:
+    """A sequence that has just entered reads its last token again, so that every step is alike."""
+    for each in active:
+        pages.extend(each, len(each.tokens))
+    positions = np.array([len(each.tokens) - 1 for each in active])
+    ids, position_ids = send([[[each.tokens[-1] for each in active]], [positions]], model.device)
+    with plugged_in(model.module.config, PagedAttention(pages, positions)):
+        return model.states(ids, position_ids=position_ids)[0]
+
+
+class _KeepingBatch(Batch):
+    def keys_and_values(self, model: Model) -> list[Tensor]:
+        self._seen: list[Tensor] = []
+        self.states(model)
+        return self._seen[:-1]  # the states come last
+
+    def _with_carried(self, model: Model, new: Tensor) -> Tensor:
+        self._seen.append(super()._with_carried(model, new))
+        return self._seen[-1]
+
+
+def _prefilled(model: Model, sequences: Sequence[Growing]) -> Iterator[tuple[Growing, list[Tensor], Ints]]:
+    """Each sequence with its lines of some keys and values. Every distinct prefix is computed once, when it is due."""
+    pieces = [each.piece for each in sequences]
+    layouts = Prefixes([piece.tokens for piece in pieces]).trees(min(model.batch_tokens, PREFILL_TOKENS))
+    carry: Carry = defaultdict(deque)
+    for layout in layouts:
+        cached = _KeepingBatch(pieces, layout, carry).keys_and_values(model)
+        for number, lines in zip(layout.members, layout.lines, strict=True):
+            yield sequences[number], cached, lines
+
+
+def _capacity(like: Sequence[Tensor], sequences: Sequence[Growing], slots: int) -> int:
+    """Pages for a full batch of the longest sequences if they fit, and in any case for one."""
+    needs = sorted((pages_for(each.longest) for each in sequences), reverse=True)
+    affordable = []
+    for device in {part.device for part in like}:
+        page_bytes = PAGE * sum(part[0].nbytes for part in like if part.device == device)
+        affordable.append(int(_free_bytes(device) * CACHE_SHARE) // page_bytes)
+    return max(needs[0], min(sum(needs[:slots]), *affordable))
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available)
+    torch.cuda.empty_cache()  # torch still holds the last chunk's pages
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def own_cache(model: Model, sequences: Sequence[Growing], slots: int) -> Steps:
+    """One sequence at a time in transformers' own cache, which also holds recurrent state."""
+    alike = [(prompt, list(group)) for prompt, group in groupby(sequences, key=lambda each: each.tokens[:-1])]
+    for prompt, group in alike:
+        prefilled = DynamicCache(config=model.module.config)
+        if prompt:
+            model.states(send([prompt], model.device), cache=prefilled, use_cache=True)
+        for each in group:
+            cache = deepcopy(prefilled)
+            while not each.finished:
+                yield [each], model.states(send([each.tokens[-1:]], model.device), cache=cache, use_cache=True)[0]
+
+
+def uncached(model: Model, sequences: Sequence[Growing], slots: int) -> Steps:
+    """The whole forward pass for every token, which suits any model."""
+    waiting = iter(sequences)
+    active: list[Growing] = []
+    budget = 1 if model.batching == "one row at a time" else model.batch_tokens
+    while active := [*active, *islice(waiting, slots - len(active))]:
+        pieces = [each.piece for each in active]
+        for batch in batches(pieces, padded([piece.tokens for piece in pieces], budget)):
+            yield [active[number] for number in batch.members], batch.states(model)
+        active = [each for each in active if not each.finished]
+
+
+def choose_decoder(model: Model, sequences: Sequence[Growing]) -> tuple[str, Decoder]:
+    """The decoder for these sequences, and its name. It is probed on the start of the longest prompt."""
+    choices: dict[str, Decoder] = {"paged cache": paged} if model.batching == "prefix tree" else {}
+    if isinstance(model.module, PreTrainedModel) and _keys_stay_valid(model, sequences):
+        choices["the model's own cache, one sample at a time"] = own_cache
+    row = max((each.row for each in sequences), key=lambda row: len(row.tokens))
+    length = min(_PROBE_PROMPT + _PROBE_STEPS - 1, max(each.longest for each in sequences) - 1)
+    # Two rows that share only their first token. The prompt's ids are known to be in the vocabulary.
+    ids = np.array([np.resize(row.tokens, length), np.resize([row.tokens[0], *row.tokens[::-1]], length)])
+    tolerance = TOLERANCES[model.autocast or next(model.module.parameters()).dtype]
+    with model.running():
+        expected = model.states(send(ids, model.device))[:, -_PROBE_STEPS:]
+        for name, decoder in choices.items():
+            if agree(partial(_forced_states, model, decoder, row, ids), expected, tolerance):
+                return name, decoder
+    return "no cache", uncached
+
+
+def _keys_stay_valid(model: Model, sequences: Sequence[Growing]) -> bool:
+    """LongRoPE turns every earlier position differently once a sequence outgrows the original context."""
+    if model.batching != "one row at a time":
+        return True
+    original: int = getattr(model.module.config.get_text_config(), "original_max_position_embeddings", 0)
+    return all(each.longest <= original for each in sequences)
+
+
+def _forced_states(model: Model, decoder: Decoder, row: TokenRow, ids: Ints) -> Tensor:
+    """[rows, steps, width]: the decoder's states at the last tokens of `ids`."""
+    start = max(1, ids.shape[1] - _PROBE_STEPS + 1)
+    forced = {Growing(row, tokens[:start], len(tokens) + 1): tokens for tokens in ids.tolist()}
+    found: dict[Growing, list[Tensor]] = {each: [] for each in forced}
+    for active, states in decoder(model, list(forced), len(forced)):
+        for each, state in zip(active, states, strict=True):
+            found[each].append(state)
+            each.finished = each.tokens == forced[each]
+            each.tokens = forced[each][: len(each.tokens) + 1]
+    return torch.stack([torch.stack(states) for states in found.values()])

@@ -1,0 +1,131 @@
+"""Draws completions. Each has a generator of its own, so its chances never depend on what else is in the batch.
+
+A token takes one uniform number from that generator, and is the one at that quantile of the model's distribution.
+"""
+
+import math
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from artifactstore.progress import Advance
+from artifactstore.slices.table import TokenRow
+from evaluators.engine.decoders import Growing, Steps, choose_decoder
+from evaluators.engine.devices import is_out_of_memory
+from evaluators.engine.model import Model
+from manifests.errors import ArtstoreError
+
+SLOTS = {"cpu": 128, "cuda": 256}  # completions in a batch
+_LIKELY_NUCLEUS = 64  # tokens; sorting the whole vocabulary can take longer than the forward pass
+_BLOCK = 256  # of the vocabulary; a quantile is found among the blocks first
+
+
+class Completion(Growing):
+    def __init__(self, row: TokenRow, cap: int, seed: int) -> None:
+        super().__init__(row, row.tokens.tolist(), len(row.tokens) + cap)
+        self.logprobs: list[float] = []  # under the distribution that each token was drawn from
+        self.model_logprobs: list[float] = []  # at temperature 1, over the whole vocabulary
+        self.stopped = False
+        # Python promises this sequence for a seed in every version and on every machine.
+        self._generator = random.Random(seed)
+        self.uniform = self._generator.random()
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens[len(self.row.tokens) :]
+
+    def append(self, token: int, logprob: float, model_logprob: float, *, stops: bool) -> None:
+        if not math.isfinite(logprob + model_logprob):
+            raise ArtstoreError(
+                f"The model gives NaN or infinity, seen on the row with id {self.row.id}",
+                hint="Check the weights for NaN. If dtype is float16, try bfloat16 or float32.",
+            )
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.model_logprobs.append(model_logprob)
+        self.uniform = self._generator.random()
+        self.stopped, self.finished = stops, stops or len(self.tokens) == self.longest
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float  # 0 is greedy
+    top_p: float
+    stop: Collection[int]
+
+    def complete(self, model: Model, completions: Sequence[Completion], advance: Advance) -> str:
+        """Finish them all, and say which paths ran. When memory runs out, go on with batches of half the size."""
+        name, decoder = choose_decoder(model, completions)
+        slots = SLOTS[model.device.type]
+        while unfinished := [each for each in completions if not each.finished]:
+            try:
+                with model.running():
+                    self._follow(model, decoder(model, unfinished, slots), advance)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or slots == 1:
+                    raise
+                slots, model.batch_tokens = slots // 2, max(1, model.batch_tokens // 2)
+        return f"{name}, {model.kernels}"
+
+    def _follow(self, model: Model, steps: Steps, advance: Advance) -> None:
+        for sequences, states in steps:
+            active = cast("Sequence[Completion]", sequences)
+            drawn = self.draw(model.head.logits(states), [each.uniform for each in active])
+            for each, (token, logprob, model_logprob) in zip(active, drawn.tolist(), strict=True):
+                each.append(int(token), logprob, model_logprob, stops=int(token) in self.stop)
+            advance(len(active))
+
+    def draw(self, logits: Tensor, uniforms: Sequence[float]) -> Tensor:
+        """[rows, 3]: each token, and its log-probability as drawn and by the model. `logits` is overwritten."""
+        shifted = logits.sub_(logits.amax(1, keepdim=True))
+        weights = _exp(shifted, temperature=1)
+        partition = weights.sum(1)
+        if self.temperature == 0:
+            tokens = shifted.argmax(1, keepdim=True)
+            logprobs = torch.zeros_like(partition)
+        else:
+            weights = weights if self.temperature == 1 else _exp(shifted, self.temperature)
+            if self.top_p < 1:
+                weights.mul_(weights >= _nucleus_floor(weights, self.top_p))
+            tokens = _at_quantiles(weights, torch.from_numpy(np.array(uniforms)).to(weights.device))
+            logprobs = (weights.gather(1, tokens)[:, 0] / weights.sum(1)).log()
+        model_logprobs = shifted.gather(1, tokens)[:, 0] - partition.log()
+        return torch.stack([tokens[:, 0].double(), logprobs.double(), model_logprobs.double()], dim=1)
+
+
+def _exp(shifted: Tensor, temperature: float) -> Tensor:
+    return shifted.mul(min(math.log2(math.e) / temperature, torch.finfo(shifted.dtype).max)).exp2_()
+
+
+def _nucleus_floor(weights: Tensor, top_p: float, likely: int = _LIKELY_NUCLEUS) -> Tensor:
+    """[rows, 1]: the least weight among the fewest tokens that together hold `top_p` of the whole."""
+    likely = min(likely, weights.shape[1])
+    top = weights.topk(likely).values
+    short = (top.double().cumsum(1) < top_p * weights.sum(1, keepdim=True)).sum(1, keepdim=True)
+    floor = top.gather(1, short.clamp(max=likely - 1))
+    if likely < weights.shape[1] and (wider := short[:, 0] == likely).any():
+        floor[wider] = _nucleus_floor(weights[wider], top_p, likely * 16)
+    return floor
+
+
+def _at_quantiles(weights: Tensor, quantiles: Tensor) -> Tensor:
+    """[rows, 1]. Running sums are in float64, where a rare token's weight is not lost beside the others'."""
+    blocks = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    block, within = _locate(blocks.sum(2), quantiles[:, None])
+    offset, _ = _locate(blocks.take_along_dim(block[:, :, None], 1)[:, 0], within)
+    return (block * _BLOCK + offset).clamp_(max=weights.shape[1] - 1)
+
+
+def _locate(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in whose share each quantile lies, and how far through that share. A weight of 0 has no share."""
+    edges = F.pad(weights.double().cumsum(1), (1, 0))
+    points = quantiles.clamp(max=1 - 2**-50) * edges[:, -1:]
+    columns = (edges[:, 1:-1] <= points).sum(1, keepdim=True)
+    low, high = edges.gather(1, columns), edges.gather(1, columns + 1)
+    return columns, (points - low) / (high - low)

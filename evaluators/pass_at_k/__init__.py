@@ -1,0 +1,89 @@
+"""Score sampled answers, and the rounds that corrected them, from a checker's verdicts. It runs no model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Meta
+
+from artifactstore.plugin import BaseParams, Chunk, Finished, Inputs, Plan, Summary
+from artifactstore.slices.table import TokenRow
+from evaluators.pass_at_k.rounds import Round, judged, link, read_rounds, require_linked
+from evaluators.pass_at_k.summary import compared, summarise_rounds
+from manifests.codec import fingerprint
+from manifests.errors import BadInputError
+from manifests.rows import Row
+from manifests.samples import ORIGIN, Answer, origin_of
+from manifests.spec import Cell, Positive
+
+CHUNK_SAMPLES = 65_536
+
+EXAMPLE = """\
+[slices.round0]  # a slice for each round, and no [models]
+source = "round0.spec.json"   # a finished spec of `generate`, or "store:DIGEST"
+verdicts = "verdicts0.jsonl"  # id, sample, accepted; and model, if it sampled from several
+
+# [slices.round1]
+# source = "round1.spec.json"
+# verdicts = "verdicts1.jsonl"
+"""
+
+
+class Params(BaseParams, frozen=True, kw_only=True):
+    k: Annotated[
+        tuple[Positive, ...], Meta(description="The numbers of tries; by default 1, 2, 4, … and the samples a row has")
+    ] = ()
+
+
+class _Verdicts:
+    """Implements `plugin.Encoder`. A line keeps what is known of a sample, and none of its tokens."""
+
+    vocabulary = key = fingerprint("verdicts")
+
+    def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow]:
+        for number, row in rows:
+            if not isinstance(origin_of(row.columns), Answer) or not isinstance(row.columns.get("accepted"), bool):
+                raise BadInputError(
+                    "its rows are not samples with verdicts",
+                    hint="Its `source` must be a result of `generate`, with `verdicts` and no `template`.",
+                )
+            names = ("model", "prompt_id", "round", "accepted", "completion_tokens", ORIGIN)
+            columns = {name: row.columns[name] for name in names}
+            yield TokenRow(number, row.id, row.group, np.empty(0, np.int32), (), None, columns)
+
+
+def plan(inputs: Inputs, params: Params) -> Plan:
+    if inputs.models:
+        raise BadInputError("`pass-at-k` runs no model", hint="Remove [models]; the samples say who drew them.")
+    cells = [Cell((), name, inputs.tokenise(name, _Verdicts()), CHUNK_SAMPLES) for name in inputs.slices]
+    by_slice = [
+        read_rounds(cell.slice, (judged(pa.table(batch)) for batch in inputs.table(cell.tokens).to_batches()))
+        for cell in cells
+    ]
+    rounds = [each for of_slice in by_slice for each in of_slice]
+    link(rounds)
+    require_linked(rounds)
+    tries = _tries(params.k, [each for each in rounds if each.number == 0])
+    per_slice = [list(compared(of_slice[0].number, tries)) for of_slice in by_slice if len(of_slice) > 1]
+    gateable = [f"delta_{name}" for name in min(per_slice, key=len, default=[])]
+    return Plan(cells, Params(k=tries), gateable)
+
+
+def _tries(asked: Sequence[int], first_rounds: Sequence[Round]) -> tuple[int, ...]:
+    fewest = min(first_rounds, key=lambda each: each.samples_per_row)
+    most = fewest.samples_per_row
+    if max(asked, default=1) > most:
+        raise BadInputError(
+            f"`k` is {max(asked):,}, and each row of {fewest.slice} has only {most:,} to choose from",
+            hint="Lower `k`, or sample again with a larger `n`.",
+        )
+    return tuple(sorted(set(asked) or {most, *(2**power for power in range(most.bit_length()))}))
+
+
+def compute(chunk: Chunk, params: Params) -> pa.Table:
+    return judged(chunk.table)
+
+
+def summarise(finished: Finished, params: Params) -> Summary:
+    return summarise_rounds(finished, params.k)
