@@ -65,6 +65,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 
 
 def _write_rows(file: Path, rows: int) -> None:
+    """Runs of 8 to 39 words from one small text, so words repeat more than in a real corpus of this size."""
     words = data_file("text/wikitext2_raw_test_hfjoin.txt").read_text("utf-8").split()
     draw = random.Random(0)
     with file.open("w") as out:

@@ -45,7 +45,7 @@ class ChatTemplate:
     def answers(self, messages: Messages, *, last_only: bool) -> list[Passage]:
         """One passage for the whole conversation, or one for each turn if the template rewrites earlier turns."""
         numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-        wanted = [number for number in numbers[-1 if last_only else 0 :] if _says_something(messages[number])]
+        wanted = [number for number in numbers[-1 if last_only else 0 :] if says_something(messages[number])]
         turns = [self._turn(messages[:number], messages[number]) for number in wanted]
         if not turns:
             return []
@@ -133,5 +133,5 @@ def _read_template(file: Path) -> str:
         ) from None
 
 
-def _says_something(message: dict[str, Any]) -> bool:
+def says_something(message: dict[str, Any]) -> bool:
     return bool(message["content"] or message.get("tool_calls"))

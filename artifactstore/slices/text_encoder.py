@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from artifactstore.plugin import BaseParams
-from artifactstore.slices.chat import ChatTemplate, Passage
+from artifactstore.slices.chat import ChatTemplate, Passage, says_something
 from artifactstore.slices.spans import Ids, Spans, as_ids
 from artifactstore.slices.table import TokenRow
 from artifactstore.slices.tokenizer import Tokenizer
@@ -17,6 +17,8 @@ from manifests.codec import fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError
 from manifests.rows import Row
+
+_WORDS_ONLY = "{% for message in messages %}{{ message.content }}{{ '\\n' }}{% endfor %}"
 
 
 class TextParams(BaseParams, frozen=True, kw_only=True):
@@ -41,11 +43,13 @@ class TextEncoder:
     vocabulary: Digest
     params: TextParams
     prompts_only: bool = False
+    keep_unanswered: bool = False
 
     @cached_property
     def key(self) -> Digest:
         settings = [getattr(self.params, name) for name in TextParams.__struct_fields__]
-        return fingerprint([self.tokenizer and self.tokenizer.key, self.vocabulary, settings, self.prompts_only])
+        settings += [self.prompts_only, self.keep_unanswered]
+        return fingerprint([self.tokenizer and self.tokenizer.key, self.vocabulary, settings])
 
     def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow | str]:
         passages = [self._passages(row) for _, row in rows]
@@ -60,12 +64,15 @@ class TextEncoder:
             for passage in of_row:
                 yield self._finish(number, row, *next(encoded), passage.bytes)
 
+    def _as_prompt(self, row: Row) -> bool:
+        return self.prompts_only or (self.keep_unanswered and not _ends_with_an_answer(row))
+
     def _passages(self, row: Row) -> list[Passage]:
         if row.moves is not None:
             raise BadInputError("its rows are chess games", hint='Set `evaluator = "chess"`.')
         if row.messages is not None:
             return self._chat_passages(row, row.messages)
-        if self.prompts_only:
+        if self._as_prompt(row):
             text = row.text or row.prompt
             return [Passage(text, [], None)] if text else []
         prompt, answer = row.prompt or "", row.text or row.completion
@@ -76,7 +83,7 @@ class TextEncoder:
     def _chat_passages(self, row: Row, messages: Sequence[dict[str, object]]) -> list[Passage]:
         chat = self._chat
         try:
-            if self.prompts_only:
+            if self._as_prompt(row):
                 return chat.prompt(messages)
             return chat.answers(messages, last_only=self.params.turns == "last")
         except BadInputError as error:
@@ -91,21 +98,21 @@ class TextEncoder:
     def _why_empty(self, row: Row) -> str:
         if row.text is not None:
             return "with empty text"
-        if self.prompts_only:
+        if self._as_prompt(row):
             return "with an empty prompt"
         if row.messages is not None:
             return "with no assistant turn"
         return "with no completion" if row.completion is None else "with an empty completion"
 
     def _from_ids(self, number: int, row: Row, ids: Ids) -> TokenRow | str:
-        if self.prompts_only:
+        if self._as_prompt(row):
             return self._finish(number, row, ids[: row.answer_start], [], None)
         return self._finish(number, row, ids, [(row.answer_start or 0, len(ids))], None)
 
     def _finish(self, number: int, row: Row, ids: Ids, spans: Spans, size: int | None) -> TokenRow | str:
         """Add the start and end tokens, and move the spans to match."""
         spans = [(start, end) for start, end in spans if start < end]
-        if not ids or not (spans or self.prompts_only):
+        if not ids or not (spans or self._as_prompt(row)):
             return "with no tokens to score"
         if self.params.eos and spans and row.messages is None and ids[-1] != (end := self._special("end")):
             ids.append(end)
@@ -147,4 +154,7 @@ class TextEncoder:
         return self.tokenizer
 
 
-_WORDS_ONLY = "{% for message in messages %}{{ message.content }}{{ '\\n' }}{% endfor %}"
+def _ends_with_an_answer(row: Row) -> bool:
+    if row.messages:
+        return row.messages[-1]["role"] == "assistant" and says_something(row.messages[-1])
+    return bool(row.text or row.completion or len(row.tokens or ()) > (row.answer_start or 0))

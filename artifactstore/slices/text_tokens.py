@@ -31,8 +31,13 @@ class Tokenised(Generic[Params]):
     tokenizers: dict[str, Any]  # transformers' tokenizer for each model, or None
 
 
-def tokenise_text(inputs: Inputs, params: Params, *, prompts_only: bool = False) -> Tokenised[Params]:
-    """With `prompts_only`, each row ends where the model is to go on, and has no spans."""
+def tokenise_text(
+    inputs: Inputs, params: Params, *, prompts_only: bool = False, keep_unanswered: bool = False
+) -> Tokenised[Params]:
+    """With `prompts_only`, each row ends where the model is to go on, and has no spans.
+
+    With `keep_unanswered`, only the rows that do not end with an answer are encoded so, instead of being left out.
+    """
     notes = []
     template = None
     kinds = {name: {_kind(row) for row in inputs.rows(name)} for name in inputs.slices}
@@ -43,7 +48,7 @@ def tokenise_text(inputs: Inputs, params: Params, *, prompts_only: bool = False)
 
     loader = Tokenizers()
     tokenizers = {model.name: loader.of(model) for model in inputs.models}
-    encoders = _encoders(tokenizers, params, prompts_only)
+    encoders = _encoders(tokenizers, params, prompts_only, keep_unanswered)
     if len({encoder.vocabulary for encoder in encoders.values()}) > 1:
         notes.append("The models' tokenizers differ, so their figures per token cannot be compared.")
 
@@ -65,12 +70,12 @@ def tokenise_text(inputs: Inputs, params: Params, *, prompts_only: bool = False)
 
 
 def _encoders(
-    tokenizers: Mapping[str, Tokenizer | None], params: TextParams, prompts_only: bool
+    tokenizers: Mapping[str, Tokenizer | None], params: TextParams, prompts_only: bool, keep_unanswered: bool
 ) -> dict[str, TextEncoder]:
     # A model without a tokenizer reads only ready-made ids, which are taken to mean what they mean to the others.
     assumed = next((each.vocabulary for each in tokenizers.values() if each), fingerprint("token ids"))
     shared = {
-        each: TextEncoder(each, each.vocabulary if each else assumed, params, prompts_only)
+        each: TextEncoder(each, each.vocabulary if each else assumed, params, prompts_only, keep_unanswered)
         for each in tokenizers.values()
     }
     return {name: shared[tokenizer] for name, tokenizer in tokenizers.items()}

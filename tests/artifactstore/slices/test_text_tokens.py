@@ -37,10 +37,10 @@ def model(name, tokenizer, adapter=None, vocab_size=VOCABULARY):
 def tokenise(store):
     """Gives the result, and the first model's token rows."""
 
-    def run(rows, models=None, prompts_only=False, **params):
+    def run(rows, models=None, prompts_only=False, keep_unanswered=False, **params):
         models = models or [base]
         inputs = SliceInputs(store, models, [make_slice(store, write_jsonl("rows.jsonl", rows))], Path())
-        done = tokenise_text(inputs, TextParams(**params), prompts_only=prompts_only)
+        done = tokenise_text(inputs, TextParams(**params), prompts_only=prompts_only, keep_unanswered=keep_unanswered)
         return done, from_table(inputs.table(done.tokens[models[0].name, "data"]))
 
     base = model("base", tiny_tokenizer())
@@ -71,6 +71,14 @@ def marked(row, tokenizer=None):
         ({"tokens": [67, 0, 68]}, {}, "a[<|end|>b]"),
         ({"tokens": [67, 68, 69], "answer_start": 2}, {}, "ab[c]"),
         ({"prompt": "a", "completion": "b"}, {"prompts_only": True}, "a"),
+        ({"prompt": "a", "completion": "b"}, {"keep_unanswered": True}, "a[b]"),
+        ({"prompt": "a", "completion": ""}, {"keep_unanswered": True}, "a"),
+        ({"tokens": [67, 68], "answer_start": 2}, {"keep_unanswered": True}, "ab"),
+        (
+            {"messages": CHAT["messages"][1:2]},
+            {"keep_unanswered": True},
+            "<|turn|>user\nhello<|over|>\n<|turn|>assistant\n",
+        ),
         ({"text": "a"}, {"prompts_only": True}, "<|end|>a"),
         ({"tokens": [67, 68, 69], "answer_start": 2}, {"prompts_only": True}, "ab"),
     ],
