@@ -16,6 +16,9 @@ from manifests.spec import SpecDocument
 
 if TYPE_CHECKING:
     from artifactstore.approval.keys import SigningKey
+    from artifactstore.audit.findings import Audit
+    from artifactstore.hub.pull import Pulled
+    from artifactstore.hub.push import Checked, Receipt
     from artifactstore.runs.prepare import PreparedSpec
     from artifactstore.runs.seal import SealedResult
     from artifactstore.runs.status import Status
@@ -129,12 +132,51 @@ class Store(ArtifactStore):
 
     def result(self, spec: SpecRef) -> SealedResult:
         """A finished spec's result, after checking its signature and its bytes."""
+        from artifactstore.hub.results import adopt_or_refuse
         from artifactstore.runs.seal import read_sealed
 
+        adopt_or_refuse(self, spec.digest if isinstance(spec, SpecDocument) else str(spec))
         digest = self.spec(spec).digest
         if sealed := read_sealed(self, digest):
             return sealed
         raise ArtstoreError(f"Spec {short(digest)} has no result yet", hint="`artstore status` says what it waits for.")
+
+    def audit(self, ref: SpecRef, trust: Sequence[Path | str] = ()) -> Audit:
+        """Check a result's chain offline. Public keys in `trust`, as files or lines, replace this store's own."""
+        from artifactstore.approval.keys import PublicKey
+        from artifactstore.audit.checklist import audit
+
+        keys = [PublicKey.from_argument(str(key)) for key in trust]
+        return audit(self, ref.digest if isinstance(ref, SpecDocument) else str(ref), keys)
+
+    def push(
+        self, refs: Sequence[str], to: str, *, with_inputs: bool = False, public: bool = False, deep: bool = False
+    ) -> Receipt:
+        """Upload artifacts or results to an `hf://` address, and verify every file at the commit that holds them."""
+        from artifactstore.hub.cargo import Cargo
+        from artifactstore.hub.push import push
+
+        return push(Cargo.of_refs(self, refs, with_inputs=with_inputs), to, public=public, deep=deep)
+
+    def pull(self, source: str, refs: Sequence[str] = ()) -> Pulled:
+        """Bring in what `refs` mean at an `hf://` address, or all that was pushed there."""
+        from artifactstore.hub.pull import pull
+
+        return pull(self, source, refs)
+
+    def back_up(self, to: str, *, key: Key = None, deep: bool = False) -> Receipt:
+        """Push all that the Hub does not already serve to a private repo. `key` signs for finished cells."""
+        from artifactstore.hub.cargo import Cargo
+        from artifactstore.hub.push import push
+
+        return push(Cargo.of_store(self, lambda: self._key(key)), to, deep=deep)
+
+    def check_backup(self, to: str, *, key: Key = None, deep: bool = False) -> Checked:
+        """Ask the Hub about all that `back_up` would send. The answer is true if nothing exists only here."""
+        from artifactstore.hub.cargo import Cargo
+        from artifactstore.hub.push import check
+
+        return check(Cargo.of_store(self, lambda: self._key(key)), to, deep=deep)
 
     def _key(self, key: Key) -> SigningKey:
         from artifactstore.approval.keys import SigningKey

@@ -5,7 +5,7 @@ Attempt records, logs, host names, trust, grants and what recipe made a spec all
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import get_args
+from typing import Self, get_args
 
 from artifactstore import records
 from artifactstore.approval.keys import SigningKey
@@ -32,48 +32,30 @@ from manifests.run import ChunkRecord
 
 class Cargo:
     def __init__(self, store: ArtifactStore, *, with_inputs: bool) -> None:
-        self._store, self._with_inputs = store, with_inputs
+        self.store, self._with_inputs = store, with_inputs
+        self.may_be_public = True
         self._labels = names.labels(store)
         self.whole: dict[Digest, Artifact] = {}
         self._named: dict[Digest, Artifact] = {}  # these travel without their files
         self._chunks: dict[Digest, str] = {}
         self._records: dict[RecordPath, tuple[bytes, str]] = {}
 
-    def add_refs(self, refs: Iterable[str]) -> None:
-        for ref in refs:
-            artifact = find_artifact(self._store, identify(self._store, ref))
-            if artifact is None or artifact.kind == "result":
-                located = locate_result(self._store, ref)
-                self._add_result(located.spec, located.path)
-            else:
-                artifact.require_bytes(artifact.manifest.files)
-                self._add_artifact(artifact, whole=True)
-        for name in names.all_names(self._store):
-            versions = names.history(self._store, name)
-            while versions and versions[-1] not in self.whole:
-                versions.pop()
-            self._add_name(name, versions)
+    @classmethod
+    def of_refs(cls, store: ArtifactStore, refs: Iterable[str], *, with_inputs: bool) -> Self:
+        cargo = cls(store, with_inputs=with_inputs)
+        cargo._add_refs([refs] if isinstance(refs, str) else refs)
+        return cargo
 
-    def add_everything(self, key: Callable[[], SigningKey]) -> None:
-        """All that gc would keep, apart from what the Hub still serves and the chunks behind a finished result."""
-        key, graph = cache(key), Graph(self._store)
-        for fault in graph.faults.values():  # a backup that left something out would mislead
-            raise fault
-        for artifact in (graph.artifacts[digest] for digest in sorted(graph.kept())):
-            self._add_artifact(artifact, whole=not artifact.only_named)
-        for spec in graph.specs:
-            self._add_spec(spec)
-            for path in offers_of(self._store, spec, "result"):
-                self._add_result(spec, path)
-            if records.exists(self._store, SpecPaths(spec).seal):
-                self._add_result(spec, SpecPaths(spec).seal)
-            else:
-                self._add_cells(spec, key)
-        for name in names.all_names(self._store):
-            self._add_name(name, names.history(self._store, name))
-        self.whole = {
-            digest: each for digest, each in self.whole.items() if not can_be_fetched_again(self._store, each)
-        }
+    @classmethod
+    def of_store(cls, store: ArtifactStore, key: Callable[[], SigningKey], *, may_be_public: bool = False) -> Self:
+        """All that gc would keep, apart from what the Hub still serves and the chunks behind a finished result.
+
+        `key` is called only if there are finished cells to sign for.
+        """
+        cargo = cls(store, with_inputs=True)
+        cargo._add_everything(cache(key))
+        cargo.may_be_public = may_be_public
+        return cargo
 
     def parcels(self, below: Callable[[str], str]) -> list[Parcel]:
         """`below` gives a path's place in the repo."""
@@ -82,9 +64,9 @@ class Cargo:
             return Parcel(below(str(path)), len(data), path.digest, data, owner)
 
         def blob(path: str, digest: Digest, owner: str) -> Parcel:
-            if (stamp := blob_stamp(self._store, digest)) is None:
-                raise broken(self._store, digest, f"A file of {owner}")
-            return Parcel(below(path), stamp[0], digest, self._store.blob_path(digest), owner)
+            if (stamp := blob_stamp(self.store, digest)) is None:
+                raise broken(self.store, digest, f"A file of {owner}")
+            return Parcel(below(path), stamp[0], digest, self.store.blob_path(digest), owner)
 
         parcels = []
         for digest, artifact in self._named.items():
@@ -104,6 +86,39 @@ class Cargo:
     def label(self, artifact: Artifact) -> str:
         return f"{artifact.kind} {self._labels.get(artifact.digest, [short(artifact.digest)])[0]}"
 
+    def _add_refs(self, refs: Iterable[str]) -> None:
+        for ref in refs:
+            artifact = find_artifact(self.store, identify(self.store, ref))
+            if artifact is None or artifact.kind == "result":
+                located = locate_result(self.store, ref)
+                self._add_result(located.spec, located.path)
+            else:
+                artifact.require_bytes(artifact.manifest.files)
+                self._add_artifact(artifact, whole=True)
+        for name in names.all_names(self.store):
+            versions = names.history(self.store, name)
+            while versions and versions[-1] not in self.whole:
+                versions.pop()
+            self._add_name(name, versions)
+
+    def _add_everything(self, key: Callable[[], SigningKey]) -> None:
+        graph = Graph(self.store)
+        for fault in graph.faults.values():  # a backup that left something out would mislead
+            raise fault
+        for artifact in (graph.artifacts[digest] for digest in sorted(graph.kept())):
+            self._add_artifact(artifact, whole=not artifact.only_named)
+        for spec in graph.specs:
+            self._add_spec(spec)
+            for path in offers_of(self.store, spec, "result"):
+                self._add_result(spec, path)
+            if records.exists(self.store, SpecPaths(spec).seal):
+                self._add_result(spec, SpecPaths(spec).seal)
+            else:
+                self._add_cells(spec, key)
+        for name in names.all_names(self.store):
+            self._add_name(name, names.history(self.store, name))
+        self.whole = {digest: each for digest, each in self.whole.items() if not can_be_fetched_again(self.store, each)}
+
     def _add_artifact(self, artifact: Artifact, *, whole: bool) -> None:
         if whole:
             self.whole[artifact.digest] = artifact
@@ -111,19 +126,19 @@ class Cargo:
         while lineage:
             if (each := lineage.pop()).digest not in self._named:
                 self._named[each.digest] = each
-                lineage += filter(None, (find_artifact(self._store, parent) for parent in each.parents))
+                lineage += filter(None, (find_artifact(self.store, parent) for parent in each.parents))
 
     def _add_spec(self, spec: Digest) -> None:
-        document = load_spec(self._store, spec)
+        document = load_spec(self.store, spec)
         for digest in dict.fromkeys(reference.digest for reference in references(document.spec)):
-            artifact = self._named.get(digest) or load_artifact(self._store, digest)
+            artifact = self._named.get(digest) or load_artifact(self.store, digest)
             self._add_artifact(artifact, whole=self._with_inputs and not artifact.only_named)
         self._add_record("specs", (), document.data, f"spec {short(spec)}")
 
     def _add_result(self, spec: Digest, path: str) -> None:
-        signed = read_provenance(self._store, spec, path)
-        approval, artifact = approval_behind(self._store, signed), load_artifact(self._store, signed.result)
-        if read_result(self._store, artifact).contains_inputs and not self._with_inputs:
+        signed = read_provenance(self.store, spec, path)
+        approval, artifact = approval_behind(self.store, signed), load_artifact(self.store, signed.result)
+        if read_result(self.store, artifact).contains_inputs and not self._with_inputs:
             raise BadInputError(
                 f"The result {short(artifact.digest)} holds input text or token ids",
                 hint="If they may leave this machine, add --with-inputs.",
@@ -135,21 +150,21 @@ class Cargo:
 
     def _add_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> None:
         owner = f"finished work of spec {short(spec)}"
-        pulled = [SignedCell.verify(read_envelope(self._store, path)) for path in offers_of(self._store, spec, "cell")]
+        pulled = [SignedCell.verify(read_envelope(self.store, path)) for path in offers_of(self.store, spec, "cell")]
         for signed in (*pulled, *self._own_cells(spec, key)):
             self._chunks |= dict.fromkeys(signed.chunks.values(), owner)
             self._add_record("cells", (spec,), encode(signed.envelope), owner)
 
     def _own_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> Iterator[SignedCell]:
-        for cell in load_spec(self._store, spec).spec.cell_keys():
-            for environment in digests_in(self._store, f"{CHUNKS}/{to_hex(cell)}"):
+        for cell in load_spec(self.store, spec).spec.cell_keys():
+            for environment in digests_in(self.store, f"{CHUNKS}/{to_hex(cell)}"):
                 if chunks := self._sound_chunks(chunk_folder(cell, environment)):
                     yield SignedCell.sign(key(), cell, environment, chunks)
 
     def _sound_chunks(self, folder: str) -> dict[int, Digest]:
-        numbers = filter(str.isdecimal, records.names(self._store, folder))
-        found = {int(number): records.read(self._store, f"{folder}/{number}", ChunkRecord) for number in numbers}
-        return {number: chunk.blob for number, chunk in found.items() if chunk and self._store.has_blob(chunk.blob)}
+        numbers = filter(str.isdecimal, records.names(self.store, folder))
+        found = {int(number): records.read(self.store, f"{folder}/{number}", ChunkRecord) for number in numbers}
+        return {number: chunk.blob for number, chunk in found.items() if chunk and self.store.has_blob(chunk.blob)}
 
     def _add_name(self, name: str, versions: list[Digest]) -> None:
         if versions:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from artifactstore.hub import known
 from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hashes
-from artifactstore.hub.parcel import Parcel
+from artifactstore.hub.parcel import Parcel, size_of
 from artifactstore.hub.remote import Remote, side_by_side
 from artifactstore.progress import Advance, track
 from artifactstore.store.core import ArtifactStore
@@ -39,7 +39,7 @@ class Confirmer:
         for parcel, file in new:
             if (file.type, file.size, file.declared or parcel.digest) != ("file", parcel.size, parcel.digest):
                 raise self._differs(parcel, "its type, size or SHA-256")
-        with track("Verifying", sum(parcel.size for parcel, _ in new), "bytes") as advance:
+        with track("Verifying", size_of(parcel for parcel, _ in new), "bytes") as advance:
             self._compare_xet_hashes([pair for pair in new if self._method(*pair) == "Xet hash"], advance)
             for parcel, file in new:
                 if self._method(parcel, file) == "git blob id":

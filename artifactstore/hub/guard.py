@@ -8,10 +8,11 @@ from typing import Any
 from huggingface_hub.utils import get_session, hf_raise_for_status, httpx
 
 from artifactstore.hub.retries import PASSING, timeout
+from artifactstore.progress import Advance
 
 
 @contextmanager
-def guarded_client() -> Iterator[None]:
+def guarded_client(advance: Advance = lambda amount: None) -> Iterator[None]:
     """Give every request a time limit, and raise what the client would retry, so that `Patience` decides.
 
     The session is wrapped rather than replaced, which keeps a user's own proxy and certificates.
@@ -32,6 +33,8 @@ def guarded_client() -> Iterator[None]:
         asks_to_wait = reply.status_code == 429 or "retry-after" in reply.headers
         if reply.status_code in PASSING and (asks_to_wait or not is_part):
             hf_raise_for_status(reply)
+        if is_part and reply.is_success:
+            advance(int(request.headers.get("content-length", 0)))
         return reply
 
     vars(session)["send"] = guarded_send

@@ -1,6 +1,7 @@
 """One file on its way to the Hub."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,3 +33,7 @@ class Parcel:
                 f"This store's copy of {self.path.rpartition('/')[2]} in {self.owner} is damaged",
                 hint="Run `artstore verify`, and add the file again from a good copy.",
             )
+
+
+def size_of(parcels: Iterable[Parcel]) -> int:
+    return sum(parcel.size for parcel in parcels)

@@ -1,18 +1,14 @@
 """`push` and `push --check`. A receipt exists only once every file has been confirmed at one commit."""
 
-from collections.abc import Callable, Sequence
-
 import msgspec
 
-from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.signing import timestamp
 from artifactstore.hub.address import Address
 from artifactstore.hub.cargo import Cargo
 from artifactstore.hub.confirm import Confirmer, Method
 from artifactstore.hub.layout import artifact_folder
-from artifactstore.hub.parcel import Parcel
+from artifactstore.hub.parcel import Parcel, size_of
 from artifactstore.hub.remote import Remote
-from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
 from manifests.codec import Record, fingerprint
 from manifests.digest import Digest, short
@@ -63,31 +59,24 @@ class Checked(msgspec.Struct, frozen=True):
     confirmed_files: int
     only_here: list[OnlyHere]
 
+    def __bool__(self) -> bool:
+        return self.safe
 
-def push(
-    store: ArtifactStore,
-    refs: Sequence[str] | None,
-    to: str,
-    *,
-    key: Callable[[], SigningKey],
-    with_inputs: bool = False,
-    public: bool = False,
-    deep: bool = False,
-) -> Receipt:
-    """Send `refs`, or with None back up the store. `key` is called only if there are finished cells to sign for."""
+
+def push(cargo: Cargo, to: str, *, public: bool = False, deep: bool = False) -> Receipt:
     from artifactstore.hub.upload import Uploader
 
     address = Address.parse(to)
     if address.pinned:
         raise BadInputError(f"{to} names a commit, which cannot change", hint="Leave out the part after @.")
-    remote, cargo = Remote(address), _cargo(store, refs, key, with_inputs)
+    remote, store = Remote(address), cargo.store
     parcels, confirmer = cargo.parcels(address.below), Confirmer(store, remote, deep=deep)
     if not parcels:
         raise BadInputError(f"The store at {store.root} holds nothing to push", hint="Name another with --store.")
     uploader = Uploader(remote, confirmer)
     head = uploader.head_of_new_or_old_repo()
     if not head.private:
-        _require_consent(address, public=public, inputs_unasked=refs is None and not with_inputs)
+        _require_consent(address, cargo, public=public)
 
     commit, confirmed = head.sha, confirmer.confirm(head.sha, parcels)
     if absent := [parcel for parcel in parcels if parcel.path not in confirmed]:
@@ -103,55 +92,34 @@ def push(
         for digest, artifact in cargo.whole.items()
     ]
     files = [ConfirmedFile(parcel.path, parcel.size, parcel.digest, confirmed[parcel.path]) for parcel in parcels]
-    receipt = Receipt(str(address.at(commit)), commit, timestamp(), len(absent), _size(absent), artifacts, files)
+    receipt = Receipt(str(address.at(commit)), commit, timestamp(), len(absent), size_of(absent), artifacts, files)
     # The general canonical encoder would take longer than verifying, and nothing hashes a receipt.
     store.publish({receipt.path: msgspec.json.encode(receipt)})
     return receipt
 
 
-def check(
-    store: ArtifactStore,
-    refs: Sequence[str] | None,
-    to: str,
-    *,
-    key: Callable[[], SigningKey],
-    with_inputs: bool = False,
-    deep: bool = False,
-) -> Checked:
-    """Ask the Hub, and no receipt, about all that the same `push` would send. Nothing is written to the Hub."""
+def check(cargo: Cargo, to: str, *, deep: bool = False) -> Checked:
+    """Ask the Hub, and no receipt, about all that a `push` of the cargo would send. Nothing is written to the Hub."""
     address = Address.parse(to)
-    remote, parcels = Remote(address), _cargo(store, refs, key, with_inputs).parcels(address.below)
+    remote, parcels = Remote(address), cargo.parcels(address.below)
     head = remote.find_head()
-    confirmed = Confirmer(store, remote, deep=deep).confirm(head.sha, parcels) if head else {}
+    confirmed = Confirmer(cargo.store, remote, deep=deep).confirm(head.sha, parcels) if head else {}
     absent: dict[str, list[Parcel]] = {}
     for parcel in parcels:
         if parcel.path not in confirmed:
             absent.setdefault(parcel.owner, []).append(parcel)
-    only_here = [OnlyHere(owner, len(files), _size(files)) for owner, files in absent.items()]
+    only_here = [OnlyHere(owner, len(files), size_of(files)) for owner, files in absent.items()]
     return Checked(not only_here, head.sha if head else None, len(confirmed), only_here)
 
 
-def _cargo(store: ArtifactStore, refs: Sequence[str] | None, key: Callable[[], SigningKey], with_inputs: bool) -> Cargo:
-    cargo = Cargo(store, with_inputs=with_inputs or refs is None)
-    if refs is None:
-        cargo.add_everything(key)
-    else:
-        cargo.add_refs(refs)
-    return cargo
-
-
-def _require_consent(address: Address, *, public: bool, inputs_unasked: bool) -> None:
+def _require_consent(address: Address, cargo: Cargo, *, public: bool) -> None:
     if not public:
         raise BadInputError(
             f"{address.repo} is public, so anyone could read what is pushed",
             hint="If that is meant, add --public. A repo that `push` makes is private.",
         )
-    if inputs_unasked:
+    if not cargo.may_be_public:
         raise BadInputError(
             f"A backup holds every slice and checkpoint in the store, and {address.repo} is public",
             hint="If anyone may read them, add --with-inputs too.",
         )
-
-
-def _size(parcels: Sequence[Parcel]) -> int:
-    return sum(parcel.size for parcel in parcels)

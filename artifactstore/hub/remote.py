@@ -15,6 +15,7 @@ import msgspec
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
 
+from artifactstore.hub import xet
 from artifactstore.hub.address import Address
 from artifactstore.hub.hashes import RemoteFile, uses_xet
 from artifactstore.hub.retries import FAILURES, NoSuchPathError, NotOnHubError, NotYetError, Patience, timeout
@@ -32,15 +33,22 @@ class Head(msgspec.Struct, frozen=True):
     private: bool = False
 
 
+class _XetToken(msgspec.Struct, rename="camel"):
+    cas_url: str
+    access_token: str
+    exp: int
+
+
 class Remote:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.patience = Patience(address)
         self._api = f"{constants.ENDPOINT}/api/{address.repo_type}s/{address.repo}"
+        self._revision = quote(address.revision, safe="")
         self._headers = build_hf_headers(library_name="artstore")
 
     def head(self) -> Head:
-        url = f"{self._api}/revision/{quote(self.address.revision, safe='')}"
+        url = f"{self._api}/revision/{self._revision}"
         return self._parse(self._ask("GET", url, params={"expand": ["sha", "private"]}), Head)
 
     def find_head(self) -> Head | None:
@@ -71,6 +79,16 @@ class Remote:
 
         pages = side_by_side(ask, range(0, len(paths), PATHS_A_REQUEST))
         return {file.path: file for page in pages for file in page}
+
+    def preupload(self, question: dict[str, Any], answer: type[T]) -> T:
+        return self._parse(self._ask("POST", f"{self._api}/preupload/{self._revision}", json=question), answer)
+
+    def xet_access(self, purpose: str) -> dict[str, Any]:
+        """What hf_xet needs to "read" or "write". It would ask for a first token without a time limit."""
+        url = f"{self._api}/xet-{purpose}-token/{self._revision}"
+        token = self._parse(self._ask("GET", url), _XetToken)
+        first = {"endpoint": token.cas_url, "token": token.access_token, "token_expiry_unix_secs": token.exp}
+        return first | {"token_refresh_url": url, "token_refresh_headers": self._headers}
 
     def read(self, commit: str, file: RemoteFile) -> Iterator[bytes]:
         """A file's bytes from the Hub itself and no cache, going on from where a transfer broke."""
@@ -106,10 +124,7 @@ class Remote:
 
     @cached_property
     def _xet(self) -> Any:
-        from hf_xet import XetSession
-
-        url = f"{self._api}/xet-read-token/{quote(self.address.revision, safe='')}"
-        return XetSession().new_download_stream_group(token_refresh_url=url, token_refresh_headers=self._headers)
+        return xet.open_session().new_download_stream_group(**self.xet_access("read"))
 
     def _ask(self, method: str, url: str, **content: Any) -> httpx.Response:
         def send() -> httpx.Response:

@@ -25,10 +25,7 @@ def command(app: App, ref: str, trust: tuple[str, ...]) -> None:
     Example:
       artstore audit spec.json --trust approver.pub --trust runner.pub
     """
-    from artifactstore.approval.keys import PublicKey
-    from artifactstore.audit.checklist import audit
-
-    found = audit(app.store(), ref, [PublicKey.from_argument(key) for key in trust])
+    found = app.store().audit(ref, trust)
     app.report(found, lambda: _lines(found))
     found.require_passed()
 

@@ -25,10 +25,9 @@ def command(app: App, source: str, refs: tuple[str, ...]) -> None:
       artstore pull hf://my-lab/backup best
     """
     from artifactstore.hub.address import Address
-    from artifactstore.hub.pull import pull
 
     Address.parse(source)  # before a store is made
-    pulled = pull(app.store(create=True), source, refs)
+    pulled = app.store(create=True).pull(source, refs)
     app.report(pulled, lambda: _lines(pulled))
     if pulled.results:
         app.say(

@@ -1,6 +1,6 @@
 """`artstore push`."""
 
-import sys
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -48,22 +48,26 @@ def command(
         raise click.UsageError("Name what to push, or give --all, and end with the hf:// address")
     from huggingface_hub.utils import disable_progress_bars
 
+    from artifactstore.hub.address import Address
+    from artifactstore.hub.cargo import Cargo
     from artifactstore.hub.push import check, push
 
-    if app.quiet or not sys.stderr.isatty():
-        disable_progress_bars()
+    Address.parse(to)  # before the slower work of packing
+    disable_progress_bars()  # the client's own would be drawn over ours
     store = app.store()
+    if refs:
+        cargo = Cargo.of_refs(store, refs, with_inputs=with_inputs)
+    else:
+        cargo = Cargo.of_store(store, lambda: app.key(store), may_be_public=with_inputs)
     if only_check:
-        checked = check(store, refs or None, to, key=lambda: app.key(store), with_inputs=with_inputs, deep=deep)
+        checked = check(cargo, to, deep=deep)
         app.report(checked, lambda: _checked_lines(checked, to, whole_store=not refs))
         if not checked.safe:
             missing = "" if checked.commit else f", and {to} was not found or is private"
-            again = " ".join([*(refs or ["--all"]), *(["--with-inputs"] if with_inputs else []), to])
-            raise ArtstoreError(f"Not safe to delete: some of this exists only here{missing}", f"artstore push {again}")
+            again = shlex.join([*(refs or ["--all"]), *(["--with-inputs"] if with_inputs else []), to])
+            raise ArtstoreError(f"Some of this exists only here{missing}", hint=f"Send it: artstore push {again}")
         return
-    receipt = push(
-        store, refs or None, to, key=lambda: app.key(store), with_inputs=with_inputs, public=public, deep=deep
-    )
+    receipt = push(cargo, to, public=public, deep=deep)
     app.report(receipt, lambda: _receipt_lines(receipt))
     app.say(f"The receipt is {store.path(receipt.path)}")
 
