@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 QUICK_RETRIES = {"retries.FIRST_WAIT": 0.002}
 
@@ -51,9 +52,7 @@ def _run_command(arguments, folder, environment, settings):
     os.environ.clear()
     os.environ.update(environment)
     for name, value in (QUICK_RETRIES | settings).items():
-        module, constant = name.split(".")
-        assert hasattr(module := importlib.import_module(f"artifactstore.hub.{module}"), constant)
-        setattr(module, constant, value)
+        mock.patch(f"artifactstore.hub.{name}", value).start()
     sys.argv[1:] = arguments
     try:
         main()

@@ -1,0 +1,260 @@
+"""Push, lose the machine, pull: results stay checkable, and finished work is reused on a trusted key's word."""
+
+import base64
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from artifactstore import Store
+from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.trust import Trust
+from artifactstore.hub.offers import adopt_offers
+from artifactstore.store.spec_layout import SpecPaths
+from manifests.errors import ArtstoreError, NotApprovedError
+from tests.support.cli import artstore
+from tests.support.hub.server import TOKEN
+from tests.support.hub.xet import flipped
+from tests.support.stored import add_files, contents, flip_byte, read_tree
+
+REPO = "lab/backup"
+TO = f"hf://{REPO}"
+
+
+@pytest.fixture
+def key():
+    return SigningKey.load(None, None).public
+
+
+@pytest.fixture
+def finished(lab):
+    return lab.store.eval(lab.approved())
+
+
+@pytest.fixture
+def half_finished(lab):
+    """The baseline's cell is finished, and the candidate's fails."""
+    document = lab.approved(params={"trouble": "nan", "trouble_model": "candidate"})
+    with pytest.raises(ArtstoreError, match="NaN"):
+        lab.store.eval(document, jobs=1)
+    assert [each.model for each in lab.traced()] == ["baseline", "baseline", "candidate"]
+    return document
+
+
+def wipe(lab):
+    shutil.rmtree(lab.store.root)
+    lab.store = Store(lab.store.root)
+
+
+def everything_on(hub):
+    return {path: hub.read(REPO, path) for path in hub.repos[REPO].files}
+
+
+def test_a_result_survives_the_loss_of_its_store(hub, run, lab, finished, key):
+    files = contents(finished.artifact)
+    run("push", "spec.json", TO)
+    wipe(lab)
+
+    run("pull", TO)
+
+    run("get", finished.artifact.digest, "restored")
+    assert read_tree("restored") == files
+    audit = run.json("audit", "spec.json", "--trust", key.openssh)
+    assert audit["pulled"]
+    assert not any(each["hashed"] for each in audit["inputs"])
+    assert "does not trust" in run("audit", "spec.json", code=4).stderr
+    run("verify")
+
+
+def test_inputs_travel_only_when_asked_for(hub, with_xet, lab, finished, key):
+    weights = (lab.folder / "baseline/model.safetensors").read_bytes()
+    with_xet("push", "spec.json", TO)
+    sent = everything_on(hub)
+    assert weights not in sent.values()
+    assert not any(path.endswith("rows.jsonl") for path in sent)
+
+    with_xet("push", "spec.json", TO, "--with-inputs")
+    with_xet("pull", TO, "spec.json", "--store", "reader")
+
+    assert all(each.hashed for each in Store("reader").audit("spec.json", [key.openssh]).inputs)
+
+
+def test_a_backup_holds_no_token_path_log_or_private_key(hub, with_xet, lab, finished):
+    with_xet("push", "--all", TO)
+
+    sent = everything_on(hub)
+    payloads = [json.loads(data)["payload"] for data in sent.values() if data.startswith(b'{"payload"')]
+    text = b"".join([*sent.values(), *map(base64.b64decode, payloads), *map(str.encode, sent)])
+    assert len(payloads) == 2
+    for secret in (TOKEN, lab.folder.name, f'"{socket.gethostname()}"', "PRIVATE KEY", "/log"):
+        assert secret.encode() not in text
+
+
+def test_a_result_that_holds_inputs_needs_with_inputs(hub, with_xet, lab):
+    lab.plugin.write_text(lab.plugin.read_text().replace("], comparisons)", "], comparisons, contains_inputs=True)"))
+    lab.write_recipe()
+    for command in (["prepare"], ["approve", "spec.json", "--yes"], ["eval", "spec.json"]):
+        artstore(*command)
+
+    assert "--with-inputs" in with_xet("push", "spec.json", TO, code=2).stderr
+    assert not hub.calls
+    with_xet("push", "spec.json", TO, "--with-inputs")
+
+
+def test_a_pulled_result_counts_as_ones_own_only_once_its_signers_are_trusted(hub, with_xet, lab, finished, key):
+    with_xet("push", "spec.json", TO)
+    wipe(lab)
+    with_xet("pull", TO)
+
+    paths = SpecPaths(finished.result.spec)
+    assert not any((lab.store.root / path).exists() for path in (paths.seal, paths.grants, paths.prepared, "trust"))
+    assert "not adopted" in with_xet("result", "spec.json", code=4).stderr
+    with pytest.raises(NotApprovedError):
+        lab.store.eval("spec.json")
+    for role in ("approver", "runner"):
+        with pytest.raises(NotApprovedError):
+            lab.store.result(finished.artifact.digest)
+        Trust(lab.store).add(key, [role])
+
+    assert lab.store.eval("spec.json") == finished
+    assert len(lab.traced()) == 4
+
+
+def test_a_half_finished_spec_resumes_after_the_round_trip(hub, run, lab, half_finished):
+    assert "finished work of spec" in run("push", "--check", TO, code=1).stdout
+    run("push", "--all", TO)
+    run("push", "--check", TO)
+    wipe(lab)
+
+    run("pull", TO)
+    lab.store.gc()
+    run("push", "--check", TO)
+    lab.store.approve(again := lab.store.prepare().document)
+    with pytest.raises(ArtstoreError, match="NaN"):
+        lab.store.eval(again, jobs=1)
+
+    assert again.digest == half_finished.digest
+    assert [each.model for each in lab.traced()[3:]] == ["candidate"]
+
+
+@pytest.mark.parametrize(("trusted", "computed"), [(True, 0), (False, 2)])
+def test_another_spec_reuses_pulled_cells_only_from_a_trusted_runner(
+    hub, with_xet, lab, half_finished, key, monkeypatch, trusted, computed
+):
+    with_xet("push", "--all", TO)
+    wipe(lab)
+    monkeypatch.setenv("ARTSTORE_KEY", "another.key")
+    with_xet("pull", TO)
+    smaller = lab.approved(models=("baseline",), params={"trouble": "nan", "trouble_model": "candidate"})
+    Trust(lab.store).add(SigningKey.load(None, None).public, ["runner"])
+    Trust(lab.store).add(key, ["runner" if trusted else "approver"])
+
+    (cell,) = lab.store.eval(smaller).result.cells
+
+    assert (len(lab.traced()) - 3, cell.reused_chunks) == (computed, 2 - computed)
+
+
+def test_an_offer_that_was_changed_here_is_not_adopted(hub, with_xet, lab, half_finished, key):
+    with_xet("push", "--all", TO)
+    wipe(lab)
+    with_xet("pull", TO)
+    Trust(lab.store).add(key, ["runner"])
+    (offer,) = lab.store.root.glob("specs/*/offers/*")
+    envelope = json.loads(offer.read_text())
+    swapped = base64.b64decode(envelope["payload"]).replace(b'"name":"0"', b'"name":"2"').replace(b'"1"', b'"0"')
+    offer.unlink()
+    offer.write_text(json.dumps(envelope | {"payload": base64.b64encode(swapped).decode()}))
+
+    adopt_offers(lab.store, half_finished)
+
+    assert not list(lab.store.root.glob("chunks/*/*/*"))
+
+
+def test_any_changed_or_missing_file_on_the_hub_stops_the_pull_before_anything_shows(hub, without_xet, lab, finished):
+    without_xet("push", "spec.json", TO, "--with-inputs")
+    sent = everything_on(hub)
+    del sent[".gitattributes"]
+    # One file of each kind: the artifacts' files by name, and the records by folder.
+    kinds = {path.split("/")[1 if path.startswith("records/") else -1]: path for path in sent}
+    changes = [(path, flipped(sent[path])) for path in kinds.values() if not path.endswith("config.json")]
+    changes += [(kinds[kind], None) for kind in ("approvals", "manifests", "result.json")]
+
+    for number, (path, content) in enumerate(changes):
+        hub.write(REPO, {path: content})
+        without_xet("pull", TO, "--store", f"reader-{number}", code=3)
+        hub.write(REPO, {path: sent[path]})
+
+        assert not [*Path(f"reader-{number}").glob("artifacts/*"), *Path(f"reader-{number}").glob("specs/*")]
+
+
+def test_a_backup_restores_names_versions_and_lineage(hub, run, store, model, model_files):
+    for step in (b"1", b"2"):
+        add_files(
+            store, {"step": step}, name="runs/Best", parents=[model], kind="checkpoint", facts={"step": int(step)}
+        )
+    run("push", "--all", TO)
+
+    run("pull", TO, "--store", "new")
+
+    new = Store("new")
+    assert [(each.digest, each.notes) for each in new.ls()] == [(each.digest, each.notes) for each in store.ls()]
+    assert new.history("runs/Best") == store.history("runs/Best")
+    assert contents(new.resolve("model")) == model_files
+    flip_byte(new.blob_path(model.entry("weights.bin").digest))
+    assert run.json("pull", TO, "--store", "new")["downloaded_files"] == 1
+    assert new.verify()
+
+
+@pytest.mark.parametrize("ref", ["best@v1", "digest"])
+def test_a_pull_of_one_ref_brings_its_ancestors_manifests_and_no_more(hub, with_xet, store, model, ref):
+    first, _ = (add_files(store, {"step": step}, name="best", parents=[model], kind="files") for step in (b"1", b"2"))
+    with_xet("push", "--all", TO)
+
+    with_xet("pull", TO, first.digest[7:19] if ref == "digest" else ref, "--store", "new")
+
+    assert {each.digest: each.only_named for each in Store("new").ls()} == {first.digest: False, model.digest: True}
+
+
+def test_a_pull_never_moves_a_name(hub, with_xet, store):
+    first = add_files(store, {"step": b"1"}, name="best", kind="files")
+    add_files(store, {"step": b"2"}, name="best", kind="files")
+    with_xet("push", "best", TO)
+    add_files(Store("behind"), {"step": b"1"}, name="best", kind="files")
+
+    assert "best is left as it was" in with_xet("pull", TO, "--store", "behind").stdout
+    assert Store("behind").history("best") == [first.digest]
+
+
+def test_a_name_that_two_stores_gave_different_meanings_is_not_guessed(hub, with_xet):
+    for store in ("one", "two"):
+        add_files(Store(store), {"from": store.encode()}, name="best", kind="files")
+        with_xet("push", "best", TO, "--store", store)
+
+    assert "could mean" in with_xet("pull", TO, "best", code=2).stderr
+    pulled = with_xet.json("pull", TO)
+    assert (len(pulled["artifacts"]), pulled["names"], len(pulled["names_not_taken"]["best"])) == (2, {}, 2)
+
+
+def test_what_was_never_pushed_is_bad_input(hub, with_xet, model):
+    hub.write("lab/plain", {"config.json": b"{}"})
+    with_xet("push", "model", TO)
+
+    assert "artstore add" in with_xet("pull", "hf://lab/plain", code=2).stderr
+    assert "Nothing in" in with_xet("pull", TO, "modle", code=2).stderr
+
+
+def test_the_python_api_makes_the_same_round_trip(hub, model):
+    script = f"""
+from artifactstore import Store
+store = Store()
+assert not store.check_backup({TO!r})
+assert store.push(["model"], {TO!r}).commit == store.back_up({TO!r}).commit == store.check_backup({TO!r}).commit
+Store("new").pull({TO!r}, ["model"])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+    assert contents(Store("new").resolve("model")) == contents(model)
