@@ -74,6 +74,7 @@ class Answer(Origin, frozen=True):
     vocabulary: Digest
     digest: Digest | None  # that the sample has as a parent; None if it was skipped
     parent: Digest | None
+    among: int  # the rows that the result gave for its model, so that it shows when a filter took some out
 
 
 class Retry(Origin, frozen=True):

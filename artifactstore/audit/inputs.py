@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from artifactstore.approval.exposure import times_evaluated
+from artifactstore.approval.exposure import held_out_finding, times_evaluated
 from artifactstore.audit.findings import Input, Step
-from artifactstore.cli.review import held_out_finding
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.blobs import fault_of
 from artifactstore.store.catalogue import find_artifact, load_artifact

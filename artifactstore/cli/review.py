@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from artifactstore.approval.exposure import times_evaluated
+from artifactstore.approval.exposure import held_out_finding, times_evaluated
 from artifactstore.cli.app import paragraph
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count, duration, size
 from manifests.codec import fingerprint
 from manifests.digest import short
-from manifests.spec import HeldOut, Limits, Model, Slice, Spec, SpecDocument
+from manifests.spec import Limits, Model, Slice, Spec, SpecDocument
 
 MOST_IN_A_FLEET = 4  # more are shown as one line
 GPUS_IN_A_NODE = 8
@@ -72,14 +72,6 @@ def _slice(spec: Spec, piece: Slice, store: ArtifactStore | None) -> Iterator[st
     if piece.role == "test":
         seen = f"this store has evaluated it {count(times_evaluated(store, piece.artifact), 'time')}" if store else ""
         yield from _field("", f"a test slice: {seen or 'only the store that runs it knows how often it was evaluated'}")
-
-
-def held_out_finding(found: HeldOut | None) -> str:
-    if found is None:
-        return "not checked, since no training data is known"
-    equal = f"{count(found.equal_rows, 'equal row')}" + {"drop": " dropped", "allow": " ALLOWED"}.get(found.action, "")
-    runs = f"{count(found.rows_with_shared_runs, 'row')} with a shared run of {found.run_length} scored tokens"
-    return f"checked against {count(len(found.training), 'training slice')}: {equal}, {runs}"
 
 
 def _range(amounts: Sequence[int], noun: str) -> str:

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 import msgspec.inspect
@@ -21,23 +21,25 @@ MOST_BYTES = 10 * 2**20
 T = TypeVar("T")
 
 
-class _Sections(msgspec.Struct, forbid_unknown_fields=True):
-    evaluator: str
-    slices: dict[str, Any]
-    models: dict[str, Any] = {}
-    params: dict[str, Any] = {}
-    limits: dict[str, Any] = {}
-    gate: dict[str, Any] = {}
-    evidence: dict[str, Any] = {}
-
-
-class _Limits(msgspec.Struct, forbid_unknown_fields=True):
+class LimitsRecipe(msgspec.Struct, forbid_unknown_fields=True):
     budget: str = "1h"
     attempts: Positive = 3
     device: DeviceChoice = "any"
     gpus: Positive = 1
     max_dropped: Annotated[int, msgspec.Meta(ge=0)] = 0
     stall: str = "30m"
+
+
+class RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
+    """What `artstore.toml` holds."""
+
+    evaluator: str
+    slices: Annotated[dict[str, str | SliceRecipe], msgspec.Meta(min_length=1)]
+    models: dict[str, str | ModelRecipe] = {}
+    params: dict[str, Any] = {}
+    limits: LimitsRecipe = msgspec.field(default_factory=LimitsRecipe)
+    gate: dict[str, float] = {}
+    evidence: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -91,25 +93,21 @@ class Recipe:
 
 def read_recipe(file: Path) -> Recipe:
     source, document = _parse(file)
-    sections = source.convert(document, _Sections)
-    if not sections.slices:
-        raise source.error("no slice is named", 'Add [slices.NAME] with source = "FILE".', "slices")
+    _check_named_entries(source, document)
+    written = source.convert(document, RecipeFile)
+    slices = {name: SliceRecipe(source=s) if isinstance(s, str) else s for name, s in written.slices.items()}
+    limits = _limits(source, written.limits)
     return Recipe(
-        source,
-        sections.evaluator,
-        models={
-            name: value if isinstance(value, str) else source.convert(value, ModelRecipe, "models", name)
-            for name, value in sections.models.items()
-        },
-        slices={
-            name: source.convert({"source": value} if isinstance(value, str) else value, SliceRecipe, "slices", name)
-            for name, value in sections.slices.items()
-        },
-        params=sections.params,
-        limits=_limits(source, source.convert(sections.limits, _Limits, "limits")),
-        gate={rule: source.convert(value, float, "gate", rule) for rule, value in sections.gate.items()},
-        evidence={name: source.convert(value, str, "evidence", name) for name, value in sections.evidence.items()},
+        source, written.evaluator, written.models, slices, written.params, limits, written.gate, written.evidence
     )
+
+
+def _check_named_entries(source: RecipeText, document: dict[str, Any]) -> None:
+    """One at a time, because msgspec's errors do not say which key of a table they are about."""
+    for section, kind in get_type_hints(RecipeFile).items():
+        if get_origin(kind) is dict and isinstance(entries := document.get(section), dict):
+            for name, value in entries.items():
+                source.convert(value, get_args(kind)[1], section, name)
 
 
 def _parse(file: Path) -> tuple[RecipeText, dict[str, Any]]:
@@ -127,7 +125,7 @@ def _parse(file: Path) -> tuple[RecipeText, dict[str, Any]]:
         raise BadInputError(f"{file} is not valid TOML: {error}", hint="Text needs plain double quotes.") from None
 
 
-def _limits(source: RecipeText, written: _Limits) -> Limits:
+def _limits(source: RecipeText, written: LimitsRecipe) -> Limits:
     values = msgspec.structs.asdict(written)
     for key in ("budget", "stall"):
         try:

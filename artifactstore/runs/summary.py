@@ -1,5 +1,6 @@
 """Makes the result's files from the finished chunks, once every cell is accounted for."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -80,5 +81,10 @@ def _cell_result(state: CellState, metrics: Mapping[str, Any], reused: int) -> C
         metrics=dict(metrics),
         chunks=state.cell.chunks,
         reused_chunks=reused,
-        reason=state.failure.message if state.failure else None,
+        reason=_publishable(state.failure.message) if state.failure else None,
     )
+
+
+def _publishable(message: str) -> str:
+    """A result may be pushed, so it gets a failure's first line without this machine's paths. The log has the rest."""
+    return re.sub(r"(?<![\w/])/[^\s'\"]+", "…", message.partition("\n")[0])[:300]

@@ -6,6 +6,7 @@ Supervisors never talk to each other. Each reads the board and acts on it, so on
 from artifactstore.approval.approvals import ApprovedSpec, approved_spec
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.trust import Trust
+from artifactstore.hub.offers import adopt_offers
 from artifactstore.progress import Advance, track
 from artifactstore.runs.board import Board, Snapshot
 from artifactstore.runs.budget import Budget
@@ -29,6 +30,7 @@ def evaluate(
     store: ArtifactStore, document: SpecDocument, key: SigningKey, request: DeviceRequest, *, wait: bool = True
 ) -> SealedResult | None:
     """The spec's result. Without `wait`, None when all that remains is in other workers' hands."""
+    adopt_offers(store, document)
     while not is_sealed(store, document.digest):
         approved = cleared_to_run(store, document, key)
         board, devices = join(approved, choose_devices(request, document.spec.limits))
