@@ -1,0 +1,223 @@
+"""Nothing runs unapproved."""
+
+import base64
+import json
+import os
+import pty
+import subprocess
+import time
+
+import pytest
+
+from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.trust import Trust
+from manifests.errors import IntegrityError, NotApprovedError
+from tests.support.cli import ARTSTORE, artstore, artstore_json
+from tests.support.lab import wait_for
+
+
+def on_a_terminal(*arguments, answers):
+    """Run a command on a real terminal, typing each answer after the next question."""
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen([ARTSTORE, *arguments], stdin=theirs, stdout=theirs, stderr=theirs)
+    screen = b""
+    for asked, answer in enumerate(answers):
+        while screen.lower().count(b"[y/n]") <= asked:
+            screen += os.read(ours, 4096)
+        answer = answer() if callable(answer) else answer
+        os.write(ours, answer.encode() + b"\n")
+    return process.wait(timeout=60), screen.decode()
+
+
+def edit_spec(lab, change):
+    spec = json.loads((lab.folder / "spec.json").read_text())
+    change(spec)
+    (lab.folder / "spec.json").write_text(json.dumps(spec))
+
+
+def public(lab, name):
+    return SigningKey.load(lab.folder / name, None).public
+
+
+def test_a_spec_without_an_approval_does_not_run(lab):
+    lab.prepare()
+
+    artstore("eval", "spec.json", code=4)
+    artstore("eval", "--worker", code=4)
+    assert "--yes" in artstore("approve", "spec.json", code=2).stderr
+    artstore("eval", "spec.json", code=4)
+    assert not lab.traced()
+
+
+def test_the_approver_sees_the_whole_run_and_may_say_no(lab):
+    lab.prepare(
+        limits={"budget": "88h"}, gate={"max_delta_score": 0.5}, slices_rows={"source": "rows.jsonl", "role": "test"}
+    )
+
+    code, screen = on_a_terminal("approve", "spec.json", answers=["n"])
+
+    assert code == 4
+    for shown in ("toy", "baseline", "candidate", "4 rows", "8 targets", "chunk_rows = 2", "max_delta_score = 0.5"):
+        assert shown in screen
+    for shown in ("88 GPU-hours, about 11 h on 8", "not checked", "evaluated it 0 times"):
+        assert shown in screen
+    artstore("eval", "spec.json", code=4)
+
+
+def test_what_is_signed_is_what_was_shown(lab):
+    shown = lab.prepare()
+    others = []
+
+    def swap_the_file_then_agree():
+        others.append(lab.prepare(limits={"budget": "9h"}))
+        return "y"
+
+    assert on_a_terminal("approve", "spec.json", answers=[swap_the_file_then_agree])[0] == 0
+    assert [lab.store.status(spec).state for spec in (shown, *others)] == ["queued", "unapproved"]
+
+
+def test_approve_offers_to_revoke_the_recipes_earlier_spec(lab):
+    earlier, other_recipe = lab.approved(), lab.approved(name="other", limits={"budget": "3h"})
+    later = lab.prepare(limits={"budget": "2h"})
+
+    assert on_a_terminal("approve", "spec.json", answers=["y", "y"])[0] == 0
+    assert [lab.store.status(spec).state for spec in (earlier, other_recipe, later)] == [
+        "unapproved",
+        "queued",
+        "queued",
+    ]
+
+
+def test_an_edited_spec_is_refused_with_what_differs(lab):
+    lab.approved()
+    edit_spec(lab, lambda spec: spec["limits"].update(budget=999_999))
+
+    assert "limits.budget: 3600 -> 999999" in artstore("eval", "spec.json", code=4).stderr
+    artstore("approve", "spec.json", "--yes", code=4)
+    artstore("approve", "spec.json", "--yes", "-o", "approval.json")
+    artstore("eval", "spec.json", "--approval", "approval.json", code=4)
+    assert not lab.traced()
+
+
+def test_reindenting_a_spec_changes_nothing(lab):
+    document = lab.approved()
+    edit_spec(lab, lambda spec: spec["limits"].update(budget=3600.0))
+
+    assert lab.store.eval("spec.json").result.spec == document.digest
+
+
+def test_changed_evaluator_source_is_refused_even_in_a_lazily_imported_helper(lab):
+    helper = lab.plugin.with_name("toy_helper.py")
+    helper.write_text("FACTOR = 1\n")
+    lab.plugin.write_text(lab.plugin.read_text() + "\n\ndef later():\n    import toy_helper\n")
+    document = lab.approved()
+
+    helper.write_text("FACTOR = 2\n")
+
+    assert "toy_helper" in artstore("eval", "spec.json", code=3).stderr
+    assert lab.store.status(document).budget_left == 3600
+
+
+def test_a_second_person_is_not_trusted_until_added(lab):
+    lab.approved(name="first", rows=6)
+    lab.prepare()
+
+    artstore("approve", "spec.json", "--yes", "--key", "second", code=4)
+    artstore("approve", "spec.json", "--yes", "--key", "second", "-o", "approval.json")
+    artstore("eval", "spec.json", "--approval", "approval.json", code=4)
+    artstore("eval", "first.spec.json", "--key", "second", code=4)
+    assert not lab.traced()
+
+    artstore("keys", "add", "second.pub", "--name", "lead")
+    artstore("eval", "spec.json", "--approval", "approval.json")
+
+
+def test_an_approver_elsewhere_needs_only_the_spec_and_sees_the_same_screen(lab, tmp_path_factory):
+    lab.prepare()
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    (elsewhere / "spec.json").write_bytes((lab.folder / "spec.json").read_bytes())
+
+    there = artstore("approve", "spec.json", "--yes", "--key", "k", "-o", "ok.json", cwd=elsewhere, env={"PATH": ""})
+    here = artstore("approve", "spec.json", "--yes", "-o", "unused.json")
+
+    assert there.stdout.splitlines()[:-1] == here.stdout.splitlines()[:-1]
+    assert sorted(os.listdir(elsewhere)) == ["k", "k.pub", "ok.json", "spec.json"]
+    artstore("eval", "spec.json", "--approval", elsewhere / "ok.json")
+
+
+def test_an_approval_covers_only_its_own_spec_and_its_own_bytes(lab):
+    lab.prepare()
+    artstore("approve", "spec.json", "--yes", "-o", "approval.json")
+    larger = lab.prepare(limits={"budget": "9h"})
+    with pytest.raises(NotApprovedError, match="is for spec"):
+        lab.store.accept(larger, "approval.json")
+
+    envelope = json.loads((lab.folder / "approval.json").read_text())
+    statement = json.loads(base64.b64decode(envelope["payload"]))
+    statement["subject"][0]["digest"]["sha256"] = larger.digest.removeprefix("sha256:")
+    envelope["payload"] = base64.b64encode(json.dumps(statement).encode()).decode()
+    (lab.folder / "approval.json").write_text(json.dumps(envelope))
+
+    with pytest.raises(IntegrityError, match="signature"):
+        lab.store.accept(larger, "approval.json")
+
+
+def test_a_revoked_approval_does_not_come_back_with_its_file(lab):
+    document = lab.prepare()
+    artstore("approve", "spec.json", "--yes", "--again", "-o", "approval.json")
+    lab.store.accept(document, "approval.json")
+    lab.store.revoke(document)
+
+    assert "revoked" in artstore("eval", "spec.json", "--approval", "approval.json", code=4).stderr
+
+
+def test_revoking_and_approving_does_not_reset_a_used_budget(lab):
+    document = lab.approved(params={"trouble": "nan"})
+    artstore("eval", "spec.json", code=1)
+    lab.store.revoke(document)
+
+    assert "--again" in artstore("approve", "spec.json", "--yes", code=4).stderr
+
+
+def test_an_unused_approval_expires_and_may_be_replaced(lab):
+    document = lab.prepare()
+    lab.store.approve(document, expires="1s")
+    time.sleep(1.1)
+
+    with pytest.raises(NotApprovedError, match="expired"):
+        lab.store.eval(document)
+    assert lab.store.approve(document)
+
+
+def test_removing_a_key_stops_new_work_and_leaves_old_results_valid(lab):
+    finished = lab.store.eval(lab.approved(name="old"))
+    lab.approved(params={"trouble": "hang"})
+    running = lab.start("eval", "spec.json")
+    wait_for(lambda: len(lab.traced()) > 4)
+
+    artstore("keys", "remove", artstore_json("keys")["fingerprint"])
+
+    running.communicate(timeout=20)
+    assert running.returncode == 4
+    assert lab.store.result("old.spec.json").artifact.digest == finished.artifact.digest
+    with pytest.raises(NotApprovedError):  # an empty list of keys does not make the store new again
+        lab.store.approve(lab.prepare(rows=8), key="newcomer")
+
+
+def test_a_store_can_require_two_people(lab):
+    artstore("keys", "separate", "on")
+    lab.approved()
+    Trust(lab.store).add(public(lab, "runner"), ["runner"])
+
+    assert "two people" in artstore("eval", "spec.json", code=4).stderr
+    artstore("eval", "spec.json", "--key", "runner")
+
+
+def test_a_result_cannot_be_moved_to_another_spec(lab):
+    finished, other = lab.approved(), lab.approved(rows=6)
+    lab.store.eval(finished)
+    seals = [lab.store.root / "specs" / each.digest[7:] / "provenance.json" for each in (finished, other)]
+    seals[1].write_bytes(seals[0].read_bytes())
+
+    with pytest.raises(IntegrityError):
+        lab.store.result(other)

@@ -1,0 +1,150 @@
+"""Nothing outlives its deadline, and no restart resets the budget."""
+
+import os
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from artifactstore.approval.approvals import approved_spec
+from artifactstore.runs.budget import Budget
+from artifactstore.runs.messages import Orders
+from tests.support.cli import artstore, artstore_json
+from tests.support.lab import wait_for
+
+BUDGET = 6
+
+
+def start_stubborn(lab, budget=f"{BUDGET}s"):
+    """An evaluator that ignores SIGTERM and has two grandchildren. Gives the command and when the budget began."""
+    lab.approved(params={"trouble": "stubborn"}, limits={"budget": budget})
+    command = lab.start("eval", "spec.json")
+    first_ticket = wait_for(lambda: next(lab.store.root.glob("specs/*/runs/*/tickets/0"), None))
+    wait_for(lambda: lab.traced("stubborn"))
+    assert len(lab.processes("time.sleep(600)")) == 2
+    return command, first_ticket.stat().st_mtime
+
+
+def evaluator_tree(lab):
+    return lab.processes("runs.evaluator") + lab.processes("time.sleep(600)")
+
+
+def test_a_stubborn_tree_is_gone_at_the_deadline(lab):
+    command, began = start_stubborn(lab)
+
+    wait_for(lambda: not evaluator_tree(lab))
+
+    assert BUDGET - 0.5 < time.time() - began < BUDGET + 2
+    assert "ran out" in command.communicate()[1]
+    assert command.returncode == 124
+
+
+@pytest.mark.parametrize("victim", ["command", "guardian", "keeper", "command and guardian"])
+def test_the_tree_dies_at_once_when_a_process_above_it_is_killed(lab, victim):
+    command, _ = start_stubborn(lab, budget="1h")
+    tree = evaluator_tree(lab)
+    pids = {"command": command.pid, "guardian": lab.guardians()[0].pid, "keeper": lab.processes("keeper.py")[0].pid}
+
+    for name in victim.split(" and "):
+        os.kill(pids[name], signal.SIGKILL)
+
+    wait_for(lambda: not set(tree) & set(lab.processes()), seconds=2)
+
+
+@pytest.mark.parametrize("victim", ["command", "guardian"])
+def test_the_tree_dies_when_a_process_above_it_is_frozen(lab, victim):
+    command, _ = start_stubborn(lab, budget="3m")
+
+    os.kill(command.pid if victim == "command" else lab.guardians()[0].pid, signal.SIGSTOP)
+
+    wait_for(lambda: not evaluator_tree(lab), seconds=5 + 2)
+
+
+def test_only_approving_again_grants_more_time_and_finished_work_is_kept(lab):
+    lab.approved(rows=12, params={"seconds": 0.4}, limits={"budget": "4s"})
+    artstore("eval", "spec.json", code=124)
+    computed = lab.traced()
+
+    artstore("eval", "--worker", code=124)
+    assert "approved already" in artstore("approve", "spec.json", "--yes").stdout
+    artstore("eval", "spec.json", code=124)
+    assert lab.traced() == computed
+    assert artstore_json("status", "spec.json")["state"] == "out of budget"
+
+    artstore("approve", "spec.json", "--yes", "--again")
+    lab.start("eval", "spec.json").communicate()
+    assert len(lab.traced()) > len(computed) > 0
+    assert len({(each.model, each.row) for each in lab.traced()}) == len(lab.traced())
+
+
+def test_buyers_together_get_exactly_the_budget(lab):
+    approved = approved_spec(lab.store, lab.approved(limits={"budget": "40.5s"}))
+
+    def spend(buyer):
+        budget = Budget(approved)
+        return sum(iter(lambda: budget.buy(str(buyer)), 0.0))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(spend, range(8))) == 40.5
+
+
+def test_the_evaluator_refuses_to_start_without_a_guardian(lab):
+    document = lab.approved(params={"trouble": "hang"})
+    lab.start("eval", "spec.json")
+    wait_for(lab.traced)
+    orders = Orders.parse(lab.guardians()[0].cmdline()[-1])
+    assert orders.spec == document.digest
+
+    by_hand = subprocess.run([*orders.command("evaluator"), "1"], capture_output=True, text=True, timeout=30)
+
+    assert by_hand.returncode == 4
+    assert "only under a guardian" in by_hand.stderr
+    assert len(lab.traced()) == 1
+
+
+def test_the_guardian_loads_no_torch(lab):
+    lab.approved(params={"trouble": "hang"})
+    lab.start("eval", "spec.json")
+    wait_for(lab.traced)
+    guardian = lab.guardians()[0]
+    if not hasattr(guardian, "memory_maps"):
+        pytest.skip("this system does not list a process's libraries")
+
+    assert not [each.path for each in guardian.memory_maps() if "libtorch" in each.path]
+
+
+def test_the_evaluator_has_no_hub_access_or_token(lab, monkeypatch):
+    (lab.folder / "hf").mkdir()
+    (lab.folder / "hf" / "token").write_text("hf_from_a_file")
+    monkeypatch.setenv("HF_HOME", str(lab.folder / "hf"))
+    monkeypatch.setenv("HF_TOKEN", "hf_from_a_variable")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+
+    lab.store.eval(lab.approved(params={"trouble": "snoop"}))
+
+    assert "token: None offline: True" in artstore("logs", "spec.json").stdout
+
+
+@pytest.mark.parametrize(("stopper", "code"), [("cancel", 143), ("revoke", 4)])
+def test_cancel_and_revoke_stop_a_running_spec(lab, stopper, code):
+    lab.approved(params={"trouble": "hang"})
+    running = lab.start("eval", "--worker")
+    wait_for(lab.traced)
+
+    artstore(stopper, "spec.json")
+
+    running.communicate(timeout=20)
+    assert running.returncode == code
+    assert not lab.processes()
+    artstore("eval", "--worker", code=0 if stopper == "cancel" else 4)
+    assert len(lab.traced()) == 1
+
+
+def test_eval_resumes_a_cancelled_spec(lab):
+    document = lab.approved()
+    lab.store.cancel(document)
+    assert lab.store.status(document).state == "cancelled"
+
+    assert lab.store.eval(document).result.spec == document.digest

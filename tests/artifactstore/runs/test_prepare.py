@@ -1,0 +1,84 @@
+"""A recipe becomes the same spec anywhere, and its mistakes are named by line."""
+
+import shutil
+
+import pytest
+
+from artifactstore import Store
+from artifactstore.runs.registry import evaluator_source
+from manifests.errors import BadInputError
+from tests.support.cli import artstore
+
+
+def test_the_same_inputs_give_the_same_spec_anywhere(lab, tmp_path_factory):
+    here = lab.prepare()
+    elsewhere = shutil.copytree(lab.folder, tmp_path_factory.mktemp("far") / "away", ignore=lambda *_: [".artstore"])
+
+    assert Store(elsewhere / ".artstore").prepare(elsewhere / "artstore.toml").document.digest == here.digest
+    assert str(lab.folder).encode() not in here.data
+
+
+def test_a_recipe_saved_on_windows_gives_the_same_spec(lab):
+    clean, recipe = lab.prepare(), lab.folder / "artstore.toml"
+    recipe.write_bytes(b"\xef\xbb\xbf" + recipe.read_bytes().replace(b"\n", b"\r\n"))
+
+    assert lab.store.prepare().document.digest == clean.digest
+
+
+def test_prepare_says_what_changed(lab):
+    lab.prepare()
+    lab.write_recipe(models=("baseline", "candidate", "third"), limits={"budget": "10m"})
+
+    said = artstore("prepare").stdout
+
+    assert "limits.budget: 3600 -> 600" in said
+    assert "models.third: added" in said
+    assert "unchanged" in artstore("prepare").stdout
+
+
+def test_the_baseline_is_the_model_of_that_name_or_else_the_first(lab):
+    assert lab.prepare(models=("new", "baseline")).spec.baseline == "baseline"
+    assert lab.prepare(models=("old", "new")).spec.baseline == "old"
+
+
+def test_a_file_that_is_not_a_spec_is_not_replaced(lab):
+    (lab.folder / "spec.json").write_text('{"openapi": "3.1"}')
+
+    with pytest.raises(BadInputError, match="in the way"):
+        lab.prepare()
+
+
+@pytest.mark.parametrize(
+    ("addition", "message", "hint"),
+    [
+        ('[limits]\nbudgte = "1h"', "line 8: limits.budgte: unknown key", "`budget`"),
+        ("[limits]\nbudget = 600", "line 8: limits.budget: expected text in quotes", "artstore init"),
+        ('[limits]\nbudget = "soon"', 'line 8: limits.budget: "soon" is not a duration', '"10m"'),
+        ('[limits]\ndevice = "tpu"', "line 8: limits.device", "any, cpu, cuda"),
+        ("[limits]\nmax_dropped = 2", "line 8: limits.max_dropped", "Lower"),
+        ("[Params]", "line 7: Params: unknown key", "`params`"),
+        ("[params]\nchunk_row = 1", "line 8: params.chunk_row", "`chunk_rows`"),
+        ("[params]\nseconds = nan", "no exact JSON form", "finite"),
+        ("[gate]\nmax_delta_scor = 0", "line 8: gate.max_delta_scor", "`max_delta_score`"),
+        ("frist = 2", "line 7: slices.rows.frist", "`first`"),
+        ("expect = { row = 4 }", "line 7: slices.rows.expect.row", "`rows`"),
+        ("first = 1200", "asked for 1,200.* has 4", ""),
+        ('[slices."../up"]\nsource = "rows.jsonl"', "cannot be a slice's name", "letters"),
+        ("[limits", "not valid TOML.*line 7", ""),
+    ],
+)
+def test_a_mistake_is_named_with_its_line_and_the_way_out(lab, addition, message, hint):
+    recipe = lab.write_recipe()
+    recipe.write_text(recipe.read_text() + addition + "\n")
+
+    with pytest.raises(BadInputError, match=message) as refusal:
+        lab.store.prepare()
+
+    assert hint in refusal.value.hint
+
+
+def test_the_spec_binds_the_engine_and_no_other_evaluator():
+    modules = evaluator_source("matched-nll").modules
+
+    assert {"evaluators.matched_nll", "evaluators.engine.head", "evaluators.statistics"} <= modules.keys()
+    assert not [name for name in modules if not name.startswith("evaluators") or "marker" in name]
