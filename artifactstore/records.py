@@ -1,8 +1,8 @@
 """Small typed records at fixed paths of a store, alone or as a numbered log. Each is written once."""
 
-import os
 from typing import Any, TypeVar
 
+from artifactstore.store import disk
 from artifactstore.store.core import ArtifactStore
 from manifests.codec import decode, encode
 
@@ -15,23 +15,20 @@ def create(store: ArtifactStore, path: str, record: Any, *, flush: bool = True) 
 
 
 def read(store: ArtifactStore, path: str, kind: type[T]) -> T | None:
-    file = store.root / path
+    file = store.path(path)
     try:
-        return decode(file.read_bytes(), kind, file)
+        return decode(disk.read_file(file), kind, file)
     except FileNotFoundError:
         return None
 
 
 def exists(store: ArtifactStore, path: str) -> bool:
-    return os.path.exists(f"{store.root}/{path}")
+    return disk.exists(store.path(path))
 
 
 def names(store: ArtifactStore, folder: str) -> list[str]:
     """What a folder holds, without the hidden files that file managers and NFS leave about."""
-    try:
-        return [name for name in os.listdir(f"{store.root}/{folder}") if not name.startswith(".")]
-    except FileNotFoundError:
-        return []
+    return [name for name in disk.list_folder(store.path(folder)) if not name.startswith(".")]
 
 
 def read_log(store: ArtifactStore, folder: str, kind: type[T]) -> list[T]:

@@ -9,14 +9,11 @@ import secrets
 import socket
 import time
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
-
-import psutil
 
 from artifactstore import records
 from artifactstore.approval.signing import timestamp
 from artifactstore.store.core import ArtifactStore
+from artifactstore.store.leases import has_exited, this_machine
 from artifactstore.store.spec_layout import RunPaths, SpecPaths
 from manifests.digest import Digest
 from manifests.run import Attempt, Ending, Outcome
@@ -88,23 +85,10 @@ def attempts_of(store: ArtifactStore, spec: Digest) -> list[tuple[Attempts, Atte
 
 
 def process_identity(pid: int) -> str:
-    return f"{_machine()}/{pid}"
+    return f"{this_machine()}/{pid}"
 
 
 def has_died(attempt: Attempt) -> bool:
     """True only when this machine can see that the guardian is gone."""
     machine, _, pid = attempt.process.rpartition("/")
-    if machine != _machine():
-        return False
-    with suppress(psutil.Error):
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    return not psutil.pid_exists(int(pid))  # /proc may hide other users' processes, but a signal finds them
-
-
-@cache
-def _machine() -> str:
-    """Equal for two processes when a pid means the same to both. Containers may share a host name, so it won't do."""
-    try:
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
-    except OSError:
-        return socket.gethostname()
+    return machine == this_machine() and has_exited(int(pid))
