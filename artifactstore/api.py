@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from artifactstore.audit.findings import Audit
     from artifactstore.hub.pull import Pulled
     from artifactstore.hub.push import Checked, Receipt
+    from artifactstore.report.report import Report
     from artifactstore.runs.prepare import PreparedSpec
     from artifactstore.runs.seal import SealedResult
     from artifactstore.runs.status import Status
@@ -177,6 +178,14 @@ class Store(ArtifactStore):
         from artifactstore.hub.push import check
 
         return check(Cargo.of_store(self, lambda: self._key(key)), to, deep=deep)
+
+    def report(self, spec: SpecRef, *, trust: Sequence[Path | str] = (), text: bool = True) -> Report:
+        """Audit a result and give it as a page or as tables. `trust` names public keys in place of the store's own."""
+        from artifactstore.report.report import make_report
+
+        if not trust:
+            self.result(spec)  # adopts a pulled result, or says how to
+        return make_report(self, self.audit(spec, trust), text=text)
 
     def _key(self, key: Key) -> SigningKey:
         from artifactstore.approval.keys import SigningKey

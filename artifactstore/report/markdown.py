@@ -1,0 +1,55 @@
+"""A report as GitHub-flavoured Markdown.
+
+A word that could mean anything there goes in a code span. A backslash would not do: GitHub makes links, mentions and
+emoji after it has removed them.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from artifactstore.audit.findings import Audit
+from artifactstore.report import tables, words
+from artifactstore.text import printable
+from manifests.result import Result
+from manifests.spec import Spec
+
+_MARKUP = re.compile(r"[\\`*_\[\]>|$&~@#]|<\S|:\S|www\.", re.IGNORECASE)
+_BLOCK_START = re.compile(r"\A(\d+(?=[.)](?: |$))|(?=[-+=]))")
+
+
+def markdown_of(spec: Spec, result: Result, audit: Audit) -> str:
+    return "\n\n".join(_blocks(spec, result, audit)) + "\n"
+
+
+def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
+    yield f"### {_inline(words.title(spec, result))}"
+    yield from map(_paragraph, words.verdicts(result))
+    for check in result.gate:
+        yield f"**Gate {'met' if check.met else 'NOT met'}:** {_inline(words.gate_rule(check))}"
+    yield from map(_paragraph, words.remarks(result))
+    for table in (*tables.differences(result), *tables.metrics(result)):
+        yield f"**{_inline(table.caption)}**"
+        rule = ["--:" if column in table.numbers else ":--" for column in range(len(table.header))]
+        yield "\n".join([_line(table.header), f"| {' | '.join(rule)} |", *map(_line, table.rows)])
+    yield (
+        f"{_paragraph(words.subtitle(spec))}. Audit passed: {words.audit_outcome(audit)}. "
+        f"Spec `{audit.spec}`, result `{audit.result}`."
+    )
+
+
+def _line(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(_inline(cell).replace("|", r"\|") for cell in cells) + " |"
+
+
+def _paragraph(text: str) -> str:
+    return _BLOCK_START.sub(r"\1\\", _inline(text))
+
+
+def _inline(text: str) -> str:
+    return " ".join(_code(word) if _MARKUP.search(word) else word for word in printable(text).split())
+
+
+def _code(word: str) -> str:
+    ticks = max(map(len, re.findall("`+", word)), default=0)
+    fence, padding = "`" * (ticks + 1), " " if ticks else ""
+    return f"{fence}{padding}{word}{padding}{fence}"

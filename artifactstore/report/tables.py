@@ -1,0 +1,128 @@
+"""A report's tables as plain text, which the page and the Markdown each escape in their own way."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from artifactstore.approval.exposure import held_out_finding
+from artifactstore.report.excerpts import shorten
+from artifactstore.report.words import p_value_of
+from artifactstore.text import number
+from manifests.digest import short
+from manifests.result import CellResult, Comparison, Estimate, Result
+from manifests.spec import Model, Spec
+
+MOST_SIDE_BY_SIDE = 4  # models
+MOST_IN_FULL = 3  # comparisons that get a table each, with every estimate
+_LONGEST_PARAMETER = 200
+_SMALLEST_P = 1e-12  # no test's approximation holds further out
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numbers: range = range(0)  # the columns that hold figures
+    note: str = ""
+
+
+def differences(result: Result) -> list[Table]:
+    if len(result.comparisons) <= MOST_IN_FULL:
+        return [_in_full(each) for each in result.comparisons]
+    groups: dict[tuple[str, str, str], list[Comparison]] = {}
+    for each in result.comparisons:
+        groups.setdefault((each.baseline, each.slice, each.metric), []).append(each)
+    return [
+        _estimates(
+            f"Against {baseline} on {name}", "candidate", metric, {each.candidate: each.headline for each in own}
+        )
+        for (baseline, name, metric), own in groups.items()
+    ]
+
+
+def metrics(result: Result) -> list[Table]:
+    complete = [cell for cell in result.cells if cell.status == "complete"]
+    slices = dict.fromkeys(cell.slice for cell in complete)
+    return [_metrics(name, [cell for cell in complete if cell.slice == name]) for name in slices]
+
+
+def what_was_run(spec: Spec) -> list[Table]:
+    models = [
+        [model.name, _description(model, spec), f"{model.parameters:,}", _weights(model)] for model in spec.models
+    ]
+    parameters = [
+        [name, shorten(json.dumps(value, ensure_ascii=False), _LONGEST_PARAMETER)]
+        for name, value in spec.params.items()
+    ]
+    evidence = [[name, short(digest)] for name, digest in spec.evidence.items()]
+    tables = [
+        Table("Models", ["name", "kind", "parameters", "digest"], models, range(2, 3)),
+        Table("Slices", ["name", "rows", "held out", "digest"], list(_slices(spec)), range(1, 2), _left_out(spec)),
+        Table("Parameters", ["name", "value"], parameters),
+        Table("Evidence", ["name", "digest"], evidence),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def signed(value: float | None) -> str:
+    return "-" if value is None else f"{value:+.4g}" if value else "0"
+
+
+def _in_full(comparison: Comparison) -> Table:
+    caption = f"{comparison.candidate} against {comparison.baseline} on {comparison.slice}"
+    defined = {name: each for name, each in comparison.estimates.items() if each.value is not None}
+    return _estimates(caption, "metric", "value", {comparison.metric: comparison.headline} | defined)
+
+
+def _estimates(caption: str, key: str, value: str, estimates: dict[str, Estimate]) -> Table:
+    header = [key, value, "95% interval"]
+    rows = [[name, signed(each.value), _interval(each)] for name, each in estimates.items()]
+    if any(each.p_value is not None for each in estimates.values()):
+        header.append("p (Holm)" if any(each.p_holm is not None for each in estimates.values()) else "p")
+        rows = [[*row, _p(p_value_of(each))] for row, each in zip(rows, estimates.values(), strict=True)]
+    return Table(caption, header, rows, range(1, len(header)))
+
+
+def _interval(estimate: Estimate) -> str:
+    return " to ".join(map(signed, estimate.ci95)) if estimate.ci95 else "-"
+
+
+def _p(p_value: float | None) -> str:
+    return "-" if p_value is None else f"< {_SMALLEST_P:g}" if p_value < _SMALLEST_P else f"{p_value:.2g}"
+
+
+def _metrics(slice_name: str, cells: Sequence[CellResult]) -> Table:
+    """Figures go in the table, and words under it. Lists are for `result --json`."""
+    pairs = [pair for cell in cells for pair in cell.metrics.items()]
+    names = list(dict.fromkeys(name for name, value in pairs if isinstance(value, int | float)))
+    note = " ".join(dict.fromkeys(f"{name}: {value}." for name, value in pairs if value and isinstance(value, str)))
+    header = ["model", *names]
+    rows = [[cell.model or "value", *(number(cell.metrics.get(name)) for name in names)] for cell in cells]
+    if len(cells) <= MOST_SIDE_BY_SIDE:
+        header, *rows = map(list, zip(["metric", *names], *rows, strict=True))
+    return Table(f"On {slice_name}", header, rows, range(1, len(header)), note)
+
+
+def _description(model: Model, spec: Spec) -> str:
+    return model.description + (" (the baseline)" if model.name == spec.baseline != "baseline" else "")
+
+
+def _weights(model: Model) -> str:
+    return " + ".join(map(short, model.weights.artifacts))
+
+
+def _slices(spec: Spec) -> Iterator[list[str]]:
+    for piece in spec.slices:
+        finding = held_out_finding(piece.held_out) + ("; a test slice" if piece.role == "test" else "")
+        yield [piece.name, f"{piece.rows:,}", finding, short(piece.artifact)]
+
+
+def _left_out(spec: Spec) -> str:
+    sentences = []
+    for piece in spec.slices:
+        tables = [cell.tokens.left_out for cell in spec.cells if cell.slice == piece.name]
+        counts = (f"{rows:,} {reason}" for each in (piece.left_out, *tables) for reason, rows in each.items())
+        if reasons := ", ".join(dict.fromkeys(counts)):
+            sentences.append(f"Left out of {piece.name}: {reasons}.")
+    return " ".join(sentences)
