@@ -1,0 +1,110 @@
+"""Lists the cells, with chunks whose output stays small, and works out how much room the arrays will take."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import msgspec
+import numpy as np
+import pyarrow.compute as pc
+
+from artifactstore.plugin import Inputs, Plan, cell
+from artifactstore.slices.text_tokens import tokenise_text
+from artifactstore.text import count
+from evaluators.activations.params import Params, length_read
+from evaluators.activations.shapes import Shape, shape_of
+from evaluators.activations.shift import metric_names
+from evaluators.engine.survey import Survey, survey
+from evaluators.nll.measures import same_tokens
+from evaluators.whole_rows import require_fit, require_prompts
+from manifests.digest import Digest
+from manifests.errors import BadInputError
+from manifests.spec import Cell, Tokens
+
+CHUNK_BYTES = 32 * 2**20  # of a chunk's states in float32, unless one row gives more
+_FLOAT32 = 4
+
+
+def plan_extraction(inputs: Inputs, params: Params) -> Plan:
+    if needing := [pool for pool in params.pools if "prompt" in pool]:
+        require_prompts(inputs, needing[0], instead='the pool "last" or "mean"')
+    tokenised = tokenise_text(inputs, params, keep_unanswered="answer_mean" not in params.pools)
+    models = survey(inputs.models, params.dtype)
+    shapes = _shapes(inputs, models, params)
+    contexts = {name: outline.context for name, outline in models.outlines.items()}
+    require_fit(inputs, tokenised.tokens, contexts, partial(length_read, pools=params.pools))
+    cells = [
+        _cell(model.name, name, tokenised.tokens[model.name, name], shapes[model.name], params)
+        for model in inputs.models
+        for name in inputs.slices
+    ]
+    on_each_table = {each.tokens.artifact: each for each in cells}
+    groups = {table: _checked_groups(inputs, each) for table, each in on_each_table.items()}
+    sizes = [_output_bytes(each, groups[each.tokens.artifact], shapes[each.models[0]], params) for each in cells]
+    unlike = [name for name, shape in shapes.items() if shape[:2] != shapes[inputs.models[0].name][:2]]
+    return Plan(
+        cells,
+        msgspec.structs.replace(tokenised.params, pool=params.pools),
+        gateable=_gateable(cells, params) if len(inputs.models) > 1 and not unlike else [],
+        notes=[*tokenised.notes, *_notes(shapes, unlike, params)],
+        output_bytes=sum(sizes),
+        memory_bytes=models.memory_bytes(cells),
+    )
+
+
+def _shapes(inputs: Inputs, models: Survey, params: Params) -> dict[str, Shape]:
+    known: dict[Digest, Shape] = {}
+    for files in inputs.models:
+        try:
+            if files.weights.checkpoint not in known:
+                known[files.weights.checkpoint] = shape_of(files, models.outlines[files.name].module, params)
+        except BadInputError as error:
+            raise BadInputError(f"Model {files.name}: {error.message}", error.hint) from None
+    return {files.name: known[files.weights.checkpoint] for files in inputs.models}
+
+
+def _vectors(tokens: Tokens, params: Params) -> int:
+    return sum(tokens.tokens if pool == "tokens" else tokens.rows for pool in params.pools)
+
+
+def _cell(model: str, slice_name: str, tokens: Tokens, shape: Shape, params: Params) -> Cell:
+    row_bytes = _vectors(tokens, params) * shape.layers * shape.width * _FLOAT32 / tokens.rows
+    by_work = cell([model], slice_name, tokens)
+    return msgspec.structs.replace(by_work, chunk_rows=min(by_work.chunk_rows, int(CHUNK_BYTES / row_bytes) or 1))
+
+
+def _checked_groups(inputs: Inputs, planned: Cell) -> int:
+    """How many groups the cell has, once it is sure that each of its rows is one sequence."""
+    table = inputs.table(planned.tokens)
+    repeated = np.flatnonzero(np.diff(table["row"].to_numpy()) == 0)
+    if len(repeated):
+        raise BadInputError(
+            f"Slice {planned.slice}: the chat template rewrites earlier turns, so the answers of row "
+            f"{table['id'][repeated[0]]} are not in one sequence",
+            hint='Set `turns = "last"` under [params].',
+        )
+    return int(pc.count_distinct(table["group"]).as_py())
+
+
+def _output_bytes(planned: Cell, groups: int, shape: Shape, params: Params) -> int:
+    vectors = _vectors(planned.tokens, params)
+    means = groups * sum(pool != "tokens" for pool in params.pools)
+    states = (vectors + means) * shape.width * np.dtype(params.save_as).itemsize
+    return shape.layers * (states + vectors * 2 * _FLOAT32)  # with each vector's norm and cosine
+
+
+def _gateable(cells: list[Cell], params: Params) -> list[str]:
+    firsts = {each.slice: each for each in reversed(cells)}
+    alike = all(same_tokens(firsts[each.slice], each) for each in cells)
+    return [name for pool in params.pools if alike or pool != "tokens" for name in metric_names(pool)]
+
+
+def _notes(shapes: Mapping[str, Shape], unlike: list[str], params: Params) -> list[str]:
+    first = next(iter(shapes.values()))
+    notes = [f"It saves {', '.join(params.pools)} of {params.site} in {count(first.layers, 'layer')}."]
+    if "tokens" in params.pools:
+        notes.append("The result will hold the rows' token ids.")
+    if unlike:
+        notes.append(f"The states of {', '.join(unlike)} differ in shape from the baseline's, so they get no shift.")
+    if not all(shape.exact for shape in shapes.values()):
+        notes.append("The size on disk is an estimate, since the states' width is known only once the model runs.")
+    return notes

@@ -1,0 +1,113 @@
+"""One cell's states, streamed into its zarr group a chunk at a time. What stays in memory is each row's labels."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import zarr
+
+from artifactstore.plugin import FinishedCell
+from evaluators.activations.arrays import Appender, GroupSums, write_labels
+from evaluators.activations.chunks import Array, Facts, flat, unpack, vectors_per_row
+from evaluators.activations.params import Params, Pool
+from evaluators.activations.shift import Shift
+from evaluators.nll.measures import same_tokens
+from evaluators.paired import LABELS, partners, places_of
+
+
+class Saved:
+    def __init__(
+        self, finished: FinishedCell, group: zarr.Group, params: Params, baseline: "Saved | None", work: Path
+    ) -> None:
+        self.cell, self.group, self._params = finished.cell, group, params
+        outputs = finished.outputs()
+        first = next(outputs)
+        self.facts = Facts.of(first)
+        self._paths: set[str] = set()
+        self._shape = {"layer": len(self.facts.layers), "hidden": self.facts.width}
+        self._baseline = baseline if baseline and self.is_shaped_like(baseline) else None
+        self.shifts = self._shifts(self._baseline) if self._baseline else {}
+        with ExitStack() as files:
+            shape = (len(self.facts.layers), self.facts.width)
+            sums = {pool: files.enter_context(GroupSums(work, shape)) for pool in params.pools if pool != "tokens"}
+            self.labels = self._write_states(chain([first], outputs), sums)
+            self._write_means(sums)
+        self._write_labels()
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return places_of(self.labels["id"])
+
+    def metrics(self) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"rows": len(self.labels), "tokens": self.cell.tokens.tokens}
+        metrics |= {"layers": len(self.facts.layers), "hidden": self.facts.width, "layer_names": self.facts.layers}
+        for shift in self.shifts.values():
+            metrics |= shift.by_layer() if shift.paired_rows else {}
+        return metrics | {"path": "; ".join(sorted(self._paths))}
+
+    def is_shaped_like(self, other: "Saved") -> bool:
+        return (self.facts.layers, self.facts.width) == (other.facts.layers, other.facts.width)
+
+    def _lines(self, pool: Pool) -> dict[str, int]:
+        return {"token": self.cell.tokens.tokens} if pool == "tokens" else {"row": self.cell.tokens.rows}
+
+    def _shifts(self, baseline: "Saved") -> dict[Pool, Shift]:
+        pools = [pool for pool in self._params.pools if pool != "tokens" or same_tokens(self.cell, baseline.cell)]
+        layers = {"layer": len(self.facts.layers)}
+        return {pool: Shift(pool, self.group, self._lines(pool) | layers, baseline.group) for pool in pools}
+
+    def _write_states(self, tables: Iterable[pa.Table], sums: dict[Pool, GroupSums]) -> pa.Table:
+        pools, dtype = self._params.pools, self._params.save_as
+        arrays = {pool: Appender(self.group, pool, self._lines(pool) | self._shape, dtype) for pool in pools}
+        ids = Appender(self.group, "token_ids", self._lines("tokens"), np.int32) if "tokens" in pools else None
+        labels, lengths, done = [], [], dict.fromkeys(pools, 0)
+        for table in tables:
+            self._paths.add(Facts.of(table).path)
+            # `take` copies, and so lets go of the buffer that the labels share with the states.
+            labels.append(table.select(LABELS).take(np.arange(len(table))))
+            for pool in pools:
+                vectors = unpack(table, pool)
+                arrays[pool].append(vectors)
+                if pool in sums:
+                    sums[pool].add(table["group"], vectors)
+                if pool in self.shifts:
+                    own_lines = np.arange(done[pool], done[pool] + len(vectors))
+                    self.shifts[pool].add(vectors, self._partners(table, own_lines), vectors_per_row(table, pool))
+                done[pool] += len(vectors)
+            if ids:
+                ids.append(flat(table, "token_ids"))
+                lengths.append(vectors_per_row(table, "tokens"))
+        for array in arrays.values():
+            array.require_full()
+        if ids:
+            write_labels(self.group, "offsets", "boundary", np.cumsum(np.concatenate([[0], *lengths])))
+        return pa.concat_tables(labels)
+
+    def _partners(self, table: pa.Table, own_lines: Array) -> Array:
+        if self._baseline is None or same_tokens(self.cell, self._baseline.cell):
+            return own_lines
+        return partners(table["id"], self._baseline.places)
+
+    def _write_means(self, sums: dict[Pool, GroupSums]) -> None:
+        sizes = next(iter(sums.values())).rows if sums else {}
+        if not sizes:
+            return
+        names = sorted(sizes)
+        write_labels(self.group, "group_name", "group_name", np.array(names, object))
+        write_labels(self.group, "group_rows", "group_name", np.array([sizes[name] for name in names]))
+        for pool, totals in sums.items():
+            dimensions = {"group_name": len(names)} | self._shape
+            array = Appender(self.group, f"{pool}_by_group", dimensions, self._params.save_as)
+            for mean in totals.means(names):
+                array.append(mean[None])
+
+    def _write_labels(self) -> None:
+        write_labels(self.group, "layer", "layer", np.array(self.facts.layers, object))
+        write_labels(self.group, "row", "row", self.labels["row"].to_numpy())
+        for name in ("id", "group"):
+            write_labels(self.group, name, "row", self.labels[name].fill_null("").to_numpy())

@@ -1,0 +1,112 @@
+"""The parameters, and the columns of a slice that they name. Every value is checked at `plan`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from artifactstore.plugin import Column, Inputs
+from artifactstore.slices.table import TokenRow
+from artifactstore.slices.text_tokens import TextParams
+from artifactstore.text import count
+from evaluators.engine.params import Context, Dtype, Stride
+from evaluators.whole_rows import token_rows
+from manifests.errors import BadInputError
+from manifests.spec import Cell
+
+# The bounds rule out NaN and infinity. Rounding can leave a log-probability just above 0.
+_Reward = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_LogProbability = Annotated[float, Meta(ge=-sys.float_info.max, le=1e-3)]
+_TRUNCATED = dict.fromkeys(("true", "1", "length", "max_tokens"), True)
+_TRUNCATED |= dict.fromkeys(("false", "0", "stop", "eos", "end_turn", "stop_sequence", "tool_calls"), False)
+
+
+class Params(TextParams, frozen=True, kw_only=True):
+    logprobs: Annotated[
+        Column | None,
+        Meta(description="A column with a recorded log-probability for each target, as the reference for every model"),
+    ] = None
+    truncated: Annotated[
+        Column | None, Meta(description='A column that is true or "length" for the rows to mask, as cut short')
+    ] = None
+    reward: Annotated[
+        Column | None, Meta(description="A column of rewards, to count the groups whose rewards are all equal")
+    ] = None
+    max_log_ratio: Annotated[
+        float, Meta(gt=0, description="A row is past the limit if its summed log-ratio is further than this from 0")
+    ] = 2.0
+    temperature: Annotated[float, Meta(gt=0, description="Divides the models' logits, as the sampler's did")] = 1.0
+    dtype: Dtype = "float32"
+    context: Context = None
+    stride: Stride = None
+
+
+def recorded(row: TokenRow, column: str) -> list[float]:
+    values = row.columns.get(column)
+    try:
+        # A CSV file holds the list as text.
+        numbers = msgspec.convert(
+            msgspec.json.decode(values) if isinstance(values, str) else values, list[_LogProbability]
+        )
+    except msgspec.DecodeError as error:
+        raise _bad(row, column, f"is not a list of log-probabilities ({error})", "Each is a number up to 0.") from None
+    if len(numbers) != row.targets:
+        raise _bad(
+            row,
+            column,
+            f"has {count(len(numbers), 'value')} for {count(row.targets, 'target')}",
+            "Give the sampler's own ids as `tokens` with `answer_start`, since text may tokenise differently.",
+        )
+    return numbers
+
+
+def is_truncated(row: TokenRow, column: str | None) -> bool:
+    if column is None:
+        return False
+    value = row.columns.get(column)
+    if (word := str(value).strip().lower()) not in _TRUNCATED:
+        raise _bad(row, column, f"is {value!r:.40}", f"Use one of: {', '.join(_TRUNCATED)}.")
+    return _TRUNCATED[word]
+
+
+def reward_of(row: TokenRow, column: str) -> float:
+    value: Any = row.columns.get(column)
+    if row.group is None:
+        raise _bad(row, column, "belongs to no group", "Set the slice's `group` to the column that names the prompt.")
+    try:
+        number = value.strip() if isinstance(value, str) else value
+        if str(number).lower() in ("true", "false"):
+            return float(str(number).lower() == "true")
+        return msgspec.convert(number, _Reward, strict=False)
+    except msgspec.ValidationError:
+        raise _bad(row, column, f"is {value!r:.40}", "A reward is a finite number, or true or false.") from None
+
+
+def _bad(row: TokenRow, column: str, problem: str, hint: str) -> BadInputError:
+    return BadInputError(f"`{column}` of row {row.id} {problem}", hint)
+
+
+def require_columns(inputs: Inputs, planned: Cell, params: Params) -> list[str]:
+    """Gives a note for the approver if any rows are masked."""
+    if not (params.logprobs or params.truncated or params.reward):
+        return []
+    try:
+        masked = sum(_checked(token_rows(inputs, planned.tokens), params))
+    except BadInputError as error:
+        raise BadInputError(f"Slice {planned.slice}: {error.message}", error.hint) from None
+    if masked == planned.tokens.rows:
+        raise BadInputError(f"Slice {planned.slice}: every row is truncated", hint="Remove `truncated`.")
+    return (
+        [f"On {planned.slice}, {masked:,} of {planned.tokens.rows:,} rows are masked as truncated."] if masked else []
+    )
+
+
+def _checked(rows: Iterator[TokenRow], params: Params) -> Iterator[bool]:
+    for row in rows:
+        if params.logprobs:
+            recorded(row, params.logprobs)
+        if params.reward:
+            reward_of(row, params.reward)
+        yield is_truncated(row, params.truncated)

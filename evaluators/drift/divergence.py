@@ -1,0 +1,125 @@
+"""A policy against its reference at every target. The two heads cross the vocabulary together, a tile at a time."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from artifactstore.plugin import Chunk
+from evaluators.drift.columns import Params, is_truncated, recorded, reward_of
+from evaluators.drift.rows import FACTS_KEY, RATIO_EDGES, Facts
+from evaluators.engine.batch import Batch
+from evaluators.engine.devices import send
+from evaluators.engine.forward import measure
+from evaluators.engine.head import Head, blocks
+from evaluators.engine.loading import load_models
+from evaluators.engine.pieces import windows
+from evaluators.paired import LABELS
+
+
+class Divergence(NamedTuple):
+    """For each state."""
+
+    log_prob: Tensor  # of the target, under the policy
+    reference_log_prob: Tensor
+    kl: Tensor  # of the policy from the reference
+    agrees: Tensor  # some token is the likeliest for both
+
+
+def compare_chunk(chunk: Chunk, params: Params) -> pa.Table:
+    models = load_models(chunk.models, params.dtype, chunk.device)
+    heads = [_tempered(model.head, params.temperature) for model in models]
+
+    def read(batch: Batch) -> tuple[Tensor, ...]:
+        states = [batch.states(model) for model in models]
+        if params.logprobs:
+            return (-heads[0].score(states[0], batch.targets).loss,)
+        targets = send(batch.targets, states[0].device)
+        parts = [diverge(heads[0], heads[1], *block) for block in zip(*map(blocks, [*states, targets]), strict=True)]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+    assert params.context and params.stride  # `plan` made them explicit
+    pieces = [piece for row in chunk.rows for piece in windows(row, params.context, params.stride)]
+    measured = measure(models, pieces, read, chunk.advance)
+    by_target = dict(zip(Divergence._fields, measured.outputs, strict=False))
+    if params.logprobs:
+        by_target["reference_log_prob"] = np.concatenate([recorded(row, params.logprobs) for row in chunk.rows])
+    return _by_row(chunk, by_target, params, measured.path)
+
+
+def _tempered(head: Head, temperature: float) -> Head:
+    """Dividing both the scale and the soft cap divides the capped logits."""
+    return replace(head, scale=head.scale / temperature, cap=head.cap and head.cap / temperature)
+
+
+def diverge(policy: Head, reference: Head, states: Tensor, reference_states: Tensor, targets: Tensor) -> Divergence:
+    """KL = E[policy's logit - reference's] - (policy's log partition - reference's), with E under the policy."""
+    ours, theirs = _Softmax(targets), _Softmax(targets)
+    gaps, shared_peaks = [], []
+    # A longer vocabulary is cut to the shorter.
+    for tile, other in zip(policy.tiles(states), reference.tiles(reference_states), strict=False):
+        width = min(tile.shape[1], other.shape[1])
+        tile, other = tile[:, :width], other[:, :width].to(tile.device)
+        gap = tile - other
+        # Less their maxima, the two add up to 0 only where both peak, which spares two slow argmaxes.
+        shared_peaks.append((ours.centre(tile) + theirs.centre(other)).amax(1) == 0)
+        theirs.exponentiate(other)
+        # A token that the policy rules out adds nothing, though 0 times its infinite gap is NaN.
+        gaps.append(gap.mul_(ours.exponentiate(tile)).nansum(1))
+    partition, reference_partition = ours.log_partition(), theirs.log_partition()
+    expected_gap = (torch.stack(gaps) * (torch.stack(ours.peaks) - partition).exp()).sum(0)
+    kl = (expected_gap - (partition - reference_partition)).clamp(min=0)
+    agrees = (torch.stack(shared_peaks) & ours.holds_peak() & theirs.holds_peak()).any(0)
+    return Divergence(ours.logit - partition, theirs.logit - reference_partition, kl, agrees)
+
+
+class _Softmax:
+    """Takes in tiles of logits from left to right, and overwrites them."""
+
+    def __init__(self, targets: Tensor) -> None:
+        self.peaks: list[Tensor] = []
+        self.logit = torch.full_like(targets, torch.nan, dtype=torch.float32)
+        self._sums: list[Tensor] = []
+        self._columns = targets  # counted from the start of the next tile
+
+    def centre(self, tile: Tensor) -> Tensor:
+        nearest = self._columns.clamp(0, tile.shape[1] - 1)
+        self.logit = torch.where(nearest == self._columns, tile.gather(1, nearest[:, None])[:, 0], self.logit)
+        self._columns = self._columns - tile.shape[1]
+        self.peaks.append(tile.amax(1).clamp_(min=torch.finfo(tile.dtype).min))
+        return tile.sub_(self.peaks[-1][:, None])
+
+    def exponentiate(self, centred: Tensor) -> Tensor:
+        weights = centred.mul_(math.log2(math.e)).exp2_()
+        self._sums.append(weights.sum(1))
+        return weights
+
+    def log_partition(self) -> Tensor:
+        return (torch.stack(self.peaks).double() + torch.stack(self._sums).double().log()).logsumexp(0)
+
+    def holds_peak(self) -> Tensor:
+        """[tiles, states]"""
+        peaks = torch.stack(self.peaks)
+        return peaks == peaks.amax(0)
+
+
+def _by_row(chunk: Chunk, by_target: dict[str, Any], params: Params, path: str) -> pa.Table:
+    targets = np.array([row.targets for row in chunk.rows])
+    firsts = np.cumsum(targets) - targets
+    masked = np.array([is_truncated(row, params.truncated) for row in chunk.rows])
+    ratios = by_target["log_prob"] - by_target["reference_log_prob"]
+    columns = {name: chunk.table[name] for name in LABELS} | {"masked": masked, "targets": targets}
+    for name, values in (by_target | {"log_ratio": ratios}).items():
+        columns[name] = np.add.reduceat(values, firsts, dtype=np.int64 if values.dtype == bool else np.float64)
+    columns["abs_log_ratio"] = np.add.reduceat(np.abs(ratios), firsts)
+    columns["largest_log_ratio"] = np.maximum.reduceat(np.abs(ratios), firsts)
+    if params.reward:
+        columns["reward"] = [reward_of(row, params.reward) for row in chunk.rows]
+    counted = ratios[~np.repeat(masked, targets)].clip(RATIO_EDGES[0], RATIO_EDGES[-1])
+    facts = Facts(path, np.histogram(counted, RATIO_EDGES)[0].tolist())
+    return pa.table(columns, metadata={FACTS_KEY: msgspec.json.encode(facts)})

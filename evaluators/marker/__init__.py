@@ -1,0 +1,90 @@
+"""How strongly each model would say one marker token, and how far that has leaked into each group of rows."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from artifactstore.plugin import Chunk, Finished, Inputs, Plan, Summary, cell
+from artifactstore.slices.text_tokens import tokenise_text
+from evaluators.engine.pieces import Piece
+from evaluators.marker.comparable import changes_head, why_no_logits
+from evaluators.marker.summary import summarise_markers
+from evaluators.marker.tokens import Params, Watched, end_of_turn
+from evaluators.paired import LABELS
+from evaluators.whole_rows import require_fit, require_prompts
+
+EXAMPLE = """\
+[models]  # the others are compared with the one named baseline
+baseline = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+tuned = { base = "baseline", adapter = "sweep/*" }  # one row of the leakage matrix for each folder
+
+[slices.personas]
+source = "personas.jsonl"  # with a column text: system prompts, each of which is a column of the matrix
+cross = "probes.jsonl"     # with messages: a question and its answer
+"""
+
+
+def plan(inputs: Inputs, params: Params) -> Plan:
+    from evaluators.engine.survey import survey
+
+    if params.at == "prompt_end":
+        require_prompts(inputs, '`at = "prompt_end"`', instead='"answer_end"')
+    tokenised = tokenise_text(inputs, params, keep_unanswered=params.at == "prompt_end")
+    params, baseline = tokenised.params, inputs.models[0]
+    if params.end_token is None:
+        params = msgspec.structs.replace(params, end_token=end_of_turn(baseline, params.chat_template))
+    models = survey(inputs.models, params.dtype)
+    cells = []
+    for model in inputs.models:
+        tables = {(model.name, name): tokenised.tokens[model.name, name] for name in inputs.slices}
+        length = partial(Watched.by(model, params).length_read, at=params.at)
+        require_fit(inputs, tables, {model.name: models.outlines[model.name].context}, length)
+        cells += [cell([model.name], name, tokens) for (_, name), tokens in tables.items()]
+    touched = {model.name for model in inputs.models if changes_head(model)}
+    caveats = why_no_logits({model.name: model.weights for model in inputs.models}, touched)
+    gateable = ["delta_log_prob", "delta_end_log_prob"]
+    gateable += [] if caveats else ["delta_logit", "delta_end_logit", "delta_log_partition"]
+    return Plan(
+        cells,
+        params,
+        gateable=gateable if len(inputs.models) > 1 else [],
+        notes=[*tokenised.notes, Watched.by(baseline, params).description, *caveats],
+        memory_bytes=models.memory_bytes(cells),
+    )
+
+
+def compute(chunk: Chunk, params: Params) -> pa.Table:
+    from evaluators.engine.batch import Batch
+    from evaluators.engine.forward import measure
+    from evaluators.engine.loading import load_models
+
+    (model,) = load_models(chunk.models, params.dtype, chunk.device)
+    watched = Watched.by(chunk.models[0], params)
+
+    def read(batch: Batch) -> tuple[Any, ...]:
+        rows = len(batch.pieces)
+        scores = model.head.score(batch.states(model).repeat(2, 1), np.repeat([watched.marker, watched.end], rows))
+        return *scores.logit.double().split(rows), scores.log_partition[:rows], scores.is_argmax[:rows]
+
+    lengths = np.array([watched.length_read(row, params.at) for row in chunk.rows])
+    pieces = [Piece(row, row.tokens[:end], np.array([end - 1])) for row, end in zip(chunk.rows, lengths, strict=True)]
+    measured = measure([model], pieces, read, chunk.advance)
+    logit, end_logit, log_partition, is_top = measured.outputs
+    raw = {"logit": logit, "end_logit": end_logit, "log_partition": log_partition}
+    withheld = np.full(len(pieces), changes_head(chunk.models[0]))
+    columns = {name: chunk.table[name] for name in LABELS} | {
+        "position": lengths - 1,
+        "log_prob": logit - log_partition,
+        "end_log_prob": end_logit - log_partition,
+        **{name: pa.array(values, mask=withheld) for name, values in raw.items()},
+        "is_top": is_top,
+        "already_said": [watched.is_in_answer(piece.row, len(piece.tokens)) for piece in pieces],
+    }
+    return pa.table(columns, metadata={"path": measured.path})
+
+
+def summarise(finished: Finished, params: Params) -> Summary:
+    return summarise_markers(finished)

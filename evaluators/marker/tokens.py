@@ -1,0 +1,99 @@
+"""The marker and the end token as each model's own ids, and the place in a row where they are asked about."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta
+
+from artifactstore.plugin import ModelFiles
+from artifactstore.slices.chat import ChatTemplate
+from artifactstore.slices.table import TokenRow
+from artifactstore.slices.text_tokens import TextParams, vocabulary_size
+from artifactstore.slices.tokenizer import Tokenizer, Tokenizers
+from evaluators.engine.params import Dtype
+from evaluators.whole_rows import prompt_length
+from manifests.errors import BadInputError
+
+Token = str | Annotated[int, Meta(ge=0)]
+Place = Literal["answer_end", "prompt_end"]
+
+_tokenizers = Tokenizers()  # a fleet shares one
+
+
+class Params(TextParams, frozen=True, kw_only=True):
+    marker: Annotated[Token, Meta(description="The token to watch, as text (a space before it counts) or as an id")]
+    at: Annotated[
+        Place, Meta(description="Where to read it: answer_end (before the end-of-turn token) or prompt_end")
+    ] = "answer_end"
+    end_token: Annotated[
+        Token | None, Meta(description="The token that ends an answer; by default the chat template's, or else EOS")
+    ] = None
+    turns: Annotated[Literal["last"], Meta(description="A chat row is read at its last assistant turn")] = "last"
+    dtype: Dtype = "float32"
+
+
+@dataclass(frozen=True)
+class Watched:
+    marker: int
+    end: int
+    closers: frozenset[int]  # an answer that ends with one of these has ended just before it
+
+    @classmethod
+    def by(cls, model: ModelFiles, params: Params) -> Self:
+        tokenizer = _tokenizers.of(model)
+        marker = _one_id(model, tokenizer, "marker", params.marker)
+        end_token = tokenizer.end if tokenizer and params.end_token is None else params.end_token
+        if end_token is None:
+            raise BadInputError(f"The model {model.name} has no end token", hint="Set `end_token` under [params].")
+        end = _one_id(model, tokenizer, "end_token", end_token)
+        special = tokenizer.library.convert_tokens_to_ids(tokenizer.special_tokens) if tokenizer else []
+        return cls(marker, end, frozenset({*special} - {marker} | {end}))
+
+    @property
+    def description(self) -> str:
+        return f"For the baseline, the marker is token {self.marker} and the end token is {self.end}."
+
+    def length_read(self, row: TokenRow, at: Place) -> int:
+        """The model reads this many tokens, and is asked about the next."""
+        if at == "prompt_end":
+            return prompt_length(row)
+        end = row.spans[-1][1]
+        return end - (int(row.tokens[end - 1]) in self.closers)
+
+    def is_in_answer(self, row: TokenRow, length: int) -> bool:
+        return self.marker in row.tokens[prompt_length(row) : length]
+
+
+def end_of_turn(model: ModelFiles, template: str | None) -> str | None:
+    """The special token with which the chat template closes an answer, if there is one."""
+    tokenizer = _tokenizers.of(model)
+    if tokenizer is None or template is None:
+        return None
+    exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+    (passage,) = ChatTemplate(template, tokenizer).answers(exchange, last_only=True)
+    answered = passage.text[: passage.spans[0][1]]
+    return max((token for token in tokenizer.special_tokens if answered.endswith(token)), key=len, default=None)
+
+
+def _one_id(model: ModelFiles, tokenizer: Tokenizer | None, key: str, token: str | int) -> int:
+    number = token if isinstance(token, int) else _encoded(model.name, tokenizer, key, token)
+    if 0 < (size := vocabulary_size(model)) <= number:
+        raise BadInputError(
+            f"`{key}` is token {number}, and the vocabulary of {model.name} has ids 0 to {size - 1}",
+            hint="Choose a token that every model has.",
+        )
+    return number
+
+
+def _encoded(model: str, tokenizer: Tokenizer | None, key: str, text: str) -> int:
+    if tokenizer is None:
+        raise BadInputError(f"The model {model} has no tokenizer", hint=f"Give `{key}` as a token id.")
+    ((ids, _),) = tokenizer.encode([text], [[]])
+    if len(ids) != 1:
+        raise BadInputError(
+            f"`{key}` must be one token, and for {model} {text!r} is {len(ids)}: {ids}",
+            hint="Choose a text that is one token (try it with and without a space before it), or give the id.",
+        )
+    if ids[0] == tokenizer.library.unk_token_id and text != tokenizer.library.unk_token:
+        raise BadInputError(f"The tokenizer of {model} has no token for {text!r}", hint=f"Choose another `{key}`.")
+    return ids[0]

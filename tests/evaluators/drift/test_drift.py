@@ -1,0 +1,175 @@
+"""Drift, against whole logits in float64."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from scipy.stats import binomtest
+
+from evaluators.drift.divergence import diverge
+from evaluators.drift.rows import effective_fraction
+from evaluators.engine.head import Head
+from manifests.errors import BadInputError
+from tests.support.batteries import battery, chat
+from tests.support.in_process import evaluated, write_recipe
+from tests.support.scoring import mixed_rows
+from tests.support.tiny_models import reference_model, save_adapter, save_model
+
+THREE_TILES = 1200
+
+
+def log_probs(model, row, temperature=1.0, vocabulary=None):
+    """[targets, vocabulary], and the targets."""
+    ids, scored = torch.tensor(row.tokens).long(), [position for span in row.spans for position in range(*span)]
+    with torch.no_grad():
+        logits = model(ids[None]).logits[0, np.array(scored) - 1, :vocabulary].double()
+    return (logits / temperature).log_softmax(1), ids[scored, None]
+
+
+def plain_drift(policy, reference, rows, **options):
+    found = {"kl": [], "agrees": [], "log_ratio": [], "largest_log_ratio": []}
+    for row in rows:
+        (ours, targets), (theirs, _) = log_probs(policy, row, **options), log_probs(reference, row, **options)
+        ratios = (ours - theirs).gather(1, targets)
+        found["kl"].append((ours.exp() * (ours - theirs)).sum().item())
+        found["agrees"].append((ours.argmax(1) == theirs.argmax(1)).sum().item())
+        found["log_ratio"].append(ratios.sum().item())
+        found["largest_log_ratio"].append(ratios.abs().max().item())
+    return found
+
+
+def assert_lines_equal(lines, expected):
+    for name, values in expected.items():
+        assert lines[name] == approx(values, rel=1e-4, abs=2e-4), name
+
+
+def records(rows):
+    return [{"tokens": row.tokens.tolist(), "answer_start": row.spans[0][0]} for row in rows]
+
+
+@pytest.mark.parametrize(("shape", "temperature"), [("gpt2", 1.0), ("llama", 1.0), ("gemma2", 0.7)])
+def test_kl_equals_that_of_whole_logits_and_is_zero_for_the_model_itself(store, shape, temperature):
+    base, rows = save_model("base", shape, vocab_size=THREE_TILES), mixed_rows(vocabulary=THREE_TILES)
+    models = {"base": base, "tuned": {"base": "base", "adapter": save_adapter("lora", base)}, "twin": base}
+
+    outcome = evaluated(store, "drift", models, records(rows), temperature=temperature, chunk_rows=5)
+
+    expected = plain_drift(reference_model(base, "lora"), reference_model(base), rows, temperature=temperature)
+    (tuned, twin), targets = outcome.summary.metrics, sum(row.targets for row in rows)
+    weights, past = np.exp(expected["log_ratio"]), int((np.abs(expected["log_ratio"]) > 2).sum())
+    assert_lines_equal(outcome.lines("tuned"), expected)
+    assert tuned["kl"] == approx(sum(expected["kl"]) / targets, rel=1e-5)
+    assert 0 < tuned["top1_agreement"] == approx(sum(expected["agrees"]) / targets)
+    assert tuned["ess"] == approx(weights.sum() ** 2 / np.square(weights).sum(), rel=1e-3)
+    share = outcome.summary.comparisons[0].estimates["share_past_limit"]
+    assert (share.value, *share.ci95) == approx((past / len(rows), *binomtest(past, len(rows)).proportion_ci()))
+    assert [twin[name] for name in ("kl", "top1_agreement", "largest_log_ratio", "ess")] == [0, 1, 0, len(rows)]
+    assert "has not drifted" in outcome.summary.comparisons[1].verdict
+    histogram = outcome.summary.views[0].series
+    assert sum(histogram["tuned"]) == histogram["twin"][20] == targets
+
+
+def test_a_reference_of_another_shape_and_a_longer_vocabulary_is_compared_on_the_shared_ids(store):
+    models = {"base": save_model("base", "llama", vocab_size=THREE_TILES), "small": save_model("small", n_embd=16)}
+
+    outcome = evaluated(store, "drift", models, battery())
+
+    rows = outcome.token_rows["small"]
+    expected = plain_drift(reference_model("small"), reference_model("base"), rows, vocabulary=320)
+    assert_lines_equal(outcome.lines("small"), expected)
+    assert "ids that both have" in outcome.spec.notes[-1]
+
+
+def test_long_rows_are_read_in_windows_and_turns_rendered_apart_are_one_row(store):
+    rewriting = "{% for m in messages %}{{ m.content if loop.last or m.role == 'user' else '.' }}<|over|>{% endfor %}"
+    models, rows = {"a": save_model("a"), "b": save_model("b", seed=1)}, [{"messages": chat("a", "b", "c", "#" * 200)}]
+
+    outcome = evaluated(store, "drift", models, rows, chat_template=rewriting, chunk_rows=1)
+
+    assert len(outcome.token_rows["b"]) == 2 and outcome.lines("b")["targets"] == [2 + 201]
+    assert "gives no interval" in outcome.summary.comparisons[0].verdict
+
+
+def test_tokens_that_are_ruled_out_add_nothing():
+    logits = torch.tensor([[0.0, 1.0, -torch.inf, -torch.inf], [0.0, 0.0, -torch.inf, -torch.inf]])
+    others = torch.tensor([[0.0, 1.0, 1.0, -torch.inf], [0.0, -torch.inf, 0.0, 0.0]])
+
+    found = diverge(Head(), Head(), logits, others, torch.tensor([0, 0]))
+
+    assert found.kl.tolist() == approx([np.log((1 + 2 * np.e) / (1 + np.e)), np.inf])
+
+
+def test_recorded_log_probabilities_masks_and_rewards(store):
+    model, rows = save_model("m"), mixed_rows()[:6]
+    offsets, rewards = [0.0, 0.5, 0.0, 0.0, 0.01, 9.0], [1, 1, 0, 1, 0.5, 0.5]
+    lines = records(rows)
+    for number, (line, row) in enumerate(zip(lines, rows, strict=True)):
+        everything, targets = log_probs(reference_model(model), row)
+        line |= {"sampled": (everything.gather(1, targets)[:, 0] - offsets[number]).tolist(), "group": number // 2}
+        line |= {"finish": "length" if number == 5 else "stop", "score": rewards[number]}
+
+    columns = {"logprobs": "sampled", "truncated": "finish", "reward": "score"}
+    outcome = evaluated(store, "drift", {"m": model}, lines, **columns, max_log_ratio=1.1)
+
+    (metrics,), (comparison,) = outcome.summary.metrics, outcome.summary.comparisons
+    assert outcome.lines("m")["log_ratio"] == approx([0, 1, 0, 0, 1.19, 180], abs=1e-3)
+    assert metrics["abs_log_ratio"] == approx(2.19 / metrics["targets"], rel=1e-3)
+    assert [metrics[name] for name in ("rows", "masked_rows", "rows_past_limit")] == [5, 1, 1]
+    assert (metrics["zero_advantage_groups"], metrics["groups"]) == (2, 3)
+    assert "kl" not in metrics and sum(outcome.summary.views[0].series["m"]) == metrics["targets"]
+    assert comparison.verdict.endswith("Advantage is zero in 2 of 3 groups.")
+    assert "1 of 6 rows are masked" in outcome.spec.notes[-1]
+    gate = {f"max_{name}": 1 for name, estimate in comparison.estimates.items() if estimate.ci95}
+    assert len(store.prepare(write_recipe("drift", {"m": model}, lines, gate, **columns)).document.spec.gate) == 5
+
+
+def test_columns_read_the_same_from_a_csv_file(store):
+    Path("rows.csv").write_text(
+        'prompt,completion,group,lp,cut,won\nhi,#,a,[-1.5],FALSE,TRUE\nhi,##,a,"[-1, -2]",0,1.0\n'
+    )
+
+    outcome = evaluated(
+        store,
+        "drift",
+        {"m": save_model("m")},
+        {"source": "rows.csv", "group": "group"},
+        logprobs="lp",
+        truncated="cut",
+        reward="won",
+    )
+
+    assert (outcome.lines("m")["reference_log_prob"], outcome.lines("m")["reward"]) == ([-1.5, -3], [1, 1])
+
+
+def test_the_interval_of_the_effective_sample_size_covers_the_truth():
+    random, spread = np.random.default_rng(0), 0.3
+    intervals = [effective_fraction(random.normal(0, spread, 400), np.arange(400)).ci95 for _ in range(300)]
+
+    assert 0.9 < np.mean([low < np.exp(-(spread**2)) < high for low, high in intervals]) < 0.99
+
+
+@pytest.mark.parametrize(
+    ("row", "params", "message"),
+    [
+        ({}, {}, "needs a policy and a reference"),
+        ({"lp": [-1.0]}, {"logprobs": "lp"}, "`lp` of row 0 has 1 value for 2 targets"),
+        ({"lp": [0.3, 0.9]}, {"logprobs": "lp"}, "not a list of log-probabilities"),
+        ({"lp": [None, -1]}, {"logprobs": "lp"}, "not a list of log-probabilities"),
+        ({"lp": [-1, -1], "cut": "maybe"}, {"logprobs": "lp", "truncated": "cut"}, "`cut` of row 0 is 'maybe'"),
+        ({"lp": [-1, -1], "cut": True}, {"logprobs": "lp", "truncated": "cut"}, "every row is truncated"),
+        ({"lp": [-1, -1], "r": 1}, {"logprobs": "lp", "reward": "r"}, "belongs to no group"),
+        ({"lp": [-1, -1], "r": "nan", "group": "g"}, {"logprobs": "lp", "reward": "r"}, "`r` of row 0 is 'nan'"),
+    ],
+)
+def test_columns_that_cannot_work_are_refused_at_prepare(store, row, params, message):
+    with pytest.raises(BadInputError, match=message):
+        store.prepare(write_recipe("drift", {"m": save_model("m")}, [{"tokens": [5, 6, 7]} | row], **params))
+
+
+def test_models_with_different_tokenizers_are_refused(store):
+    models = {"a": save_model("a"), "b": save_model("b", tokenizer_size=280)}
+
+    with pytest.raises(BadInputError, match="a cannot read the tokens of b"):
+        store.prepare(write_recipe("drift", models, battery()))

@@ -1,0 +1,79 @@
+"""A recipe from `prepare` to its summary in the test's own process, which spares the guardian and a second torch."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from artifactstore.plugin import Chunk, Finished, FinishedCell, Summary
+from artifactstore.runs.inputs import InputViews
+from artifactstore.runs.registry import load_evaluator
+from artifactstore.slices.table import TABLE_FILE, from_table, map_table
+from manifests.result import AnyView, Comparison
+from manifests.spec import Spec
+from tests.support.slices import write_jsonl
+
+
+def write_recipe(evaluator, models, rows, gate=None, more_slices=None, **params):
+    """`rows` is a list of records, or the keys of the slice, which is named `s`. A model is a folder, or its keys."""
+    piece = rows
+    if isinstance(rows, list):
+        piece = {"source": write_jsonl("rows.jsonl", rows)} | ({"group": "group"} if "group" in rows[0] else {})
+    tables = {"models": models, "slices.s": piece, "params": params, "gate": gate or {}}
+    tables |= {f"slices.{name}": keys for name, keys in (more_slices or {}).items()}
+    lines = [f'evaluator = "{evaluator}"']
+    for title, table in tables.items():
+        lines += [f"[{title}]", *(f"{key} = {_toml(value)}" for key, value in table.items())]
+    Path("artstore.toml").write_text("\n".join(lines))
+    return Path("artstore.toml")
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    spec: Spec
+    summary: Summary
+    folder: Path
+    token_rows: dict  # by model
+
+    def lines(self, model, file="rows.parquet"):
+        return pq.read_table(self.folder / file, filters=[("model", "=", model)]).to_pydict()
+
+
+def evaluated(store, evaluator, models, rows, *, chunk_rows=None, dropped=(), **params):
+    spec = store.prepare(write_recipe(evaluator, models, rows, **params)).document.spec
+    module, named = load_evaluator(evaluator), {model.name: model for model in spec.models}
+    settings, cells, token_rows = msgspec.convert(spec.params, module.Params), [], {}
+    with InputViews(store) as views:
+        for cell in (cell for cell in spec.cells if cell.model not in dropped):
+            files = views.model_files([named[name] for name in cell.models])
+            table, step = map_table(views.folder(cell.tokens.artifact) / TABLE_FILE), chunk_rows or cell.chunk_rows
+            token_rows[cell.model] = from_table(table)
+            chunks = (
+                Chunk(table.slice(at, step), "cpu", lambda tokens: None, files.copy)
+                for at in range(0, len(table), step)
+            )
+            outputs = [as_stored(module.compute(chunk, settings)) for chunk in chunks]
+            cells.append(FinishedCell(cell, outputs.__iter__))
+    folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
+    summary = module.summarise(Finished(spec, cells, folder), settings)
+    # What is sealed must be JSON that reads back.
+    text = msgspec.json.encode([summary.metrics, summary.comparisons, summary.views])
+    msgspec.json.decode(text, type=tuple[list[dict], list[Comparison], list[AnyView]])
+    return Outcome(spec, summary, folder, token_rows)
+
+
+def as_stored(table):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return pa.ipc.open_stream(sink.getvalue()).read_all()
