@@ -1,6 +1,8 @@
 """A `generate` result as the source of a slice: its samples by their token ids, never tokenised again."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -115,10 +117,13 @@ def answer_rows(sampled: Sampled, recipe: RowsRecipe) -> Iterator[Row]:
     """A row for each sample, whose completion is the target. One prompt's samples are a group, unless it had one."""
     verdicts = sampled.verdicts(recipe.verdicts, [*recipe.keep, *recipe.where]) if recipe.verdicts else None
     vocabularies = {cell.model: cell.tokens.vocabulary for cell in sampled.spec.cells if cell.slice == sampled.slice}
+    # A prompt that was never answered still counts against a model, so it stays, as a row with nothing to score.
+    unanswered = [skip for skip in sampled.skips() if skip.round == 0]
+    sizes = Counter(slot.model for slot in chain(sampled.samples(), unanswered))
 
     def row(slot: Slot, digest: Digest | None, columns: dict[str, Any], **content: Any) -> Row:
         parent = slot.parent.digest if slot.parent else None
-        origin = Answer(sampled.only_for(slot.model), vocabularies[slot.model], digest, parent)
+        origin = Answer(sampled.only_for(slot.model), vocabularies[slot.model], digest, parent, sizes[slot.model])
         place = {"model": slot.model, "prompt_id": slot.id, "sample": slot.sample, "round": slot.round}
         columns = columns | place | {ORIGIN: msgspec.to_builtins(origin)}
         return Row(sampled.row_id(slot), slot.group or slot.id, columns=columns, **content)
@@ -132,11 +137,9 @@ def answer_rows(sampled: Sampled, recipe: RowsRecipe) -> Iterator[Row]:
         digest = sample.as_parent(sampled.authors[sample.model]).digest
         tokens = sample.prompt_ids + sample.completion_ids
         yield row(sample, digest, columns, tokens=tokens, answer_start=len(sample.prompt_ids))
-    # A prompt that was never answered still counts against a model, so it stays, as a row with nothing to score.
-    for skip in sampled.skips():
-        if skip.round == 0:
-            failed = _verdict_columns(Verdict(False, "", {}) if verdicts else None)
-            yield row(skip, None, blank | failed | {"completion_tokens": 0}, tokens=())
+    failed = _verdict_columns(Verdict(False, "", {}) if verdicts else None)
+    for skip in unanswered:
+        yield row(skip, None, blank | failed | {"completion_tokens": 0}, tokens=())
 
 
 def _verdict_columns(verdict: Verdict | None) -> dict[str, Any]:

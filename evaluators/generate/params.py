@@ -23,7 +23,7 @@ class Params(TextParams, frozen=True, kw_only=True):
     ] = 1.0
     seed: Annotated[int, Meta(description="With a row's id, the sample number and the round, it seeds a sample")] = 0
     stop: Annotated[
-        tuple[int | str, ...],
+        tuple[Annotated[int, Meta(ge=0)] | str, ...],
         Meta(description="Tokens that end a sample besides the model's own end tokens, each as its id or its text"),
     ] = ()
     trajectory_cap: Annotated[

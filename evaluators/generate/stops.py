@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from artifactstore.plugin import ModelFiles
+from artifactstore.slices.text_tokens import vocabulary_size
 from artifactstore.slices.tokenizer import read_json
 from manifests.errors import BadInputError
 
@@ -23,6 +24,10 @@ def stop_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str])
 
 def _id_of(token: int | str, model: ModelFiles, tokenizer: Any) -> int:
     if isinstance(token, int):
+        if 0 < (size := vocabulary_size(model)) <= token:
+            raise BadInputError(
+                f"`stop` has {token}, and the vocabulary of {model.name} has ids 0 to {size - 1}", hint="Correct it."
+            )
         return token
     ids: list[int] = [] if tokenizer is None else tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1:

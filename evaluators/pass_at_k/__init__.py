@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from artifactstore.plugin import BaseParams, Chunk, Finished, Inputs, Plan, Summary
 from artifactstore.slices.table import TokenRow
-from evaluators.pass_at_k.rounds import Round, judged, link, read_rounds, require_linked
+from evaluators.pass_at_k.rounds import Round, judged, link, read_rounds, require_linked, require_whole
 from evaluators.pass_at_k.summary import compared, summarise_rounds
 from manifests.codec import fingerprint
 from manifests.errors import BadInputError
@@ -62,6 +62,7 @@ def plan(inputs: Inputs, params: Params) -> Plan:
         for cell in cells
     ]
     rounds = [each for of_slice in by_slice for each in of_slice]
+    require_whole(rounds)
     link(rounds)
     require_linked(rounds)
     tries = _tries(params.k, [each for each in rounds if each.number == 0])

@@ -14,8 +14,7 @@ from manifests.samples import ORIGIN
 _SCHEMA = pa.schema(
     [
         *((name, pa.string()) for name in ("model", "prompt_id", "group", "digest", "parent")),
-        ("round", pa.int64()),
-        ("completion_tokens", pa.int64()),
+        *((name, pa.int64()) for name in ("round", "among", "completion_tokens")),
         ("accepted", pa.bool_()),
     ]
 )
@@ -34,6 +33,7 @@ class Round:
     slice: str
     model: str
     number: int
+    size: int  # its samples in the result, with those that round 0 skipped
     rows: dict[Problem, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     failed: set[str] = field(default_factory=set)  # digests
     parents: set[str] = field(default_factory=set)
@@ -46,13 +46,8 @@ class Round:
 
     @property
     def samples_per_row(self) -> int:
-        sizes = {row["samples"] + row["skipped"] for row in self.rows.values()}
-        if len(sizes) > 1:
-            raise BadInputError(
-                f"The rows of {self.slice} have from {min(sizes):,} to {max(sizes):,} samples, so some are missing",
-                hint="Choose whole rows when sampling, and take `first`, `sample`, `split` and `where` off this slice.",
-            )
-        return sizes.pop()
+        """In round 0, where every row has equally many."""
+        return self.size // len(self.rows)
 
     def total(self, name: str) -> int:
         return sum(row[name] for row in self.rows.values())
@@ -67,7 +62,7 @@ def read_rounds(slice_name: str, tables: Iterable[pa.Table]) -> list[Round]:
     rounds: dict[str, Round] = {}
     for line in (line for table in tables for line in table.to_pylist()):
         if line["model"] not in rounds:
-            rounds[line["model"]] = Round(slice_name, line["model"], line["round"])
+            rounds[line["model"]] = Round(slice_name, line["model"], line["round"], line["among"])
         own = rounds[line["model"]]
         row = own.rows[line["prompt_id"], line["group"]]
         row["samples" if line["digest"] else "skipped"] += 1
@@ -85,6 +80,15 @@ def link(rounds: Sequence[Round]) -> None:
     for later in rounds:
         if later.number:
             later.before = next((each for each in rounds if later.parents <= each.failed), None)
+
+
+def require_whole(rounds: Sequence[Round]) -> None:
+    for each in rounds:
+        if (found := each.total("samples") + each.total("skipped")) != each.size:
+            raise BadInputError(
+                f"Slice {each.slice} has {found:,} of the {each.size:,} samples by {each.model}, so some are missing",
+                hint="Choose the rows when sampling. Here a filter could pick samples by how they fared.",
+            )
 
 
 def require_linked(rounds: Sequence[Round]) -> None:

@@ -213,5 +213,5 @@ def test_a_model_that_gives_nan_fails_instead_of_sampling(tmp_path, temperature,
     model.transformer.wpe.weight.data[20] = torch.nan
     model.save_pretrained(tmp_path / "broken")
 
-    with pytest.raises(ArtstoreError, match="NaN.*r3"):
+    with pytest.raises(ArtstoreError, match=r"NaN.*r3"):
         complete(model_files("broken"), [token_row(3, [1, 2, 3])], temperature=temperature, top_p=top_p, stop=[])
