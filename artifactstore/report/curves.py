@@ -1,4 +1,4 @@
-"""Lines and histograms. Series differ in their dashes or markers as well as in colour."""
+"""Lines and histograms. Series differ in their dashes or markers as well as in colour, and keep them across figures."""
 
 import textwrap
 from collections.abc import Collection, Sequence
@@ -28,9 +28,10 @@ _MOST_MARKERS = 24
 _STEEP = 1_000  # the tallest bin over the lowest, from which a linear scale would hide the tails
 
 
-def draw_lines(view: Lines) -> Picture:
+def draw_lines(view: Lines, order: Sequence[str]) -> Picture:
+    """`order` has the series of all the report's figures."""
     axes, drawn = _axes(view.series), []
-    for number, values in enumerate(view.series.values()):
+    for number, values in zip(_styles(view.series, order), view.series.values(), strict=True):
         drawn += axes.plot(
             view.x,
             np.array(values, float),
@@ -52,13 +53,13 @@ def draw_lines(view: Lines) -> Picture:
     return picture(axes, view.title, f"Lines of {view.y_label} by {view.x_label}, for {', '.join(view.series)}")
 
 
-def draw_histogram(view: Histogram) -> Picture:
+def draw_histogram(view: Histogram, order: Sequence[str]) -> Picture:
     axes, drawn = _axes(view.series), []
-    for number, counts in enumerate(view.series.values()):
-        colour, dashes = COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES)]
+    for number, counts in zip(_styles(view.series, order), view.series.values(), strict=True):
+        colour, dashes = COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES) if len(view.series) > 1 else 0]
         axes.stairs(counts, view.edges, fill=True, color=colour, alpha=0.3 / len(view.series), linewidth=0)
         drawn.append(axes.stairs(counts, view.edges, color=colour, linestyle=dashes, linewidth=1.3))
-    if view.edges[0] < 0 < view.edges[-1]:
+    if view.edges and view.edges[0] < 0 < view.edges[-1]:
         axes.axvline(0, color=MUTED, linewidth=0.8)
     filled = [amount for counts in view.series.values() for amount in counts if amount > 0]
     steep = bool(filled) and max(filled) >= _STEEP * min(filled)
@@ -72,6 +73,10 @@ def draw_histogram(view: Histogram) -> Picture:
     axes.locator_params("x", nbins=6)
     _finish(axes, view.x_label, "count (log scale)" if steep else "count", drawn, view.series)
     return picture(axes, view.title, f"A histogram of {view.x_label}, for {', '.join(view.series)}")
+
+
+def _styles(names: Collection[str], order: Sequence[str]) -> Sequence[int]:
+    return [order.index(name) for name in names] if len(order) <= len(COLOURS) else range(len(names))
 
 
 def _axes(names: Collection[str]) -> Axes:

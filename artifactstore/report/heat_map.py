@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
-from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, LinearSegmentedColormap, Normalize
 
 from artifactstore.report.canvas import FULL, HALF, INK, MUTED, Picture, label, new_axes, picture
 from manifests.result import HeatMap
@@ -17,6 +16,8 @@ MOST_LABELS = 80  # on an axis
 MOST_NUMBERED_COLUMNS = 12
 _CHARACTER = 0.07  # inches
 _NUMBER = 0.6
+_BELOW, _ABOVE = "#14598c", "#a3480f"
+_LUMA = np.array([0.3, 0.59, 0.11])
 
 
 def draw_heat_map(view: HeatMap) -> Picture:
@@ -25,14 +26,14 @@ def draw_heat_map(view: HeatMap) -> Picture:
     numbered = len(columns) <= MOST_NUMBERED_COLUMNS and len(rows) <= MOST_LABELS
     axes = _axes(rows, columns)
     colours, scale = _scale(values)
-    mesh = axes.pcolormesh(values, cmap=colormaps[colours], norm=scale, rasterized=True)
+    mesh = axes.pcolormesh(values, cmap=colours, norm=scale, rasterized=True)
     bar = axes.figure.colorbar(
-        mesh, location="bottom", fraction=0.12 / _height(axes), aspect=24, pad=0.12 / _height(axes)
+        mesh, location="bottom", fraction=0.16 / _height(axes), aspect=30, pad=0.12 / _height(axes)
     )
     bar.set_label(label(view.label, 50))
     bar.ax.locator_params(nbins=4)
     bar.outline.set_visible(False)
-    dark = np.abs(scale(values).filled(0) - scale(0) * (colours == "RdBu_r")) > (0.3 if colours == "RdBu_r" else 0.6)
+    dark = mesh.to_rgba(np.nan_to_num(values))[..., :3] @ _LUMA < 0.52
     note = _number(axes, values, dark) if numbered else _mark(axes, values, dark)
     return picture(axes, view.title, f"A heat map of {view.label}, {len(rows)} rows by {len(columns)} columns", note)
 
@@ -59,21 +60,20 @@ def _height(axes: Axes) -> float:
     return float(axes.figure.bbox.height / axes.figure.dpi)
 
 
-def _scale(values: Floats) -> tuple[str, Normalize]:
-    """Around zero if any value lies below it."""
+def _scale(values: Floats) -> tuple[Colormap, Normalize]:
+    """White is always zero, so that values which barely differ also look alike."""
     known = values[np.isfinite(values)]
-    lowest, highest = (known.min(), known.max()) if known.size else (0, 0)
-    if lowest < 0:
-        reach = max(-lowest, highest)
-        return "RdBu_r", Normalize(-reach, reach)
-    return "Oranges", Normalize(lowest, highest) if lowest < highest else Normalize(0, highest or 1)
+    reach = np.abs(known).max(initial=0) or 1
+    if (known < 0).any():
+        return LinearSegmentedColormap.from_list("", [_BELOW, "white", _ABOVE]), Normalize(-reach, reach)
+    return LinearSegmentedColormap.from_list("", ["white", _ABOVE]), Normalize(0, reach)
 
 
 def _number(axes: Axes, values: Floats, dark: npt.NDArray[np.bool_]) -> str:
     for (row, column), value in np.ndenumerate(values):
         text = f"{value:.3g}".replace("-", "−") if np.isfinite(value) else "n/a"
-        colour = "white" if dark[row, column] else INK
-        axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=7.5, color=colour, in_layout=False)
+        colour = "white" if dark[row, column] and np.isfinite(value) else INK
+        axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=8, color=colour, in_layout=False)
     return ""
 
 

@@ -26,13 +26,13 @@ def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
     yield from map(_paragraph, words.verdicts(result))
     for check in result.gate:
         yield f"**Gate {'met' if check.met else 'NOT met'}:** {_inline(words.gate_rule(check))}"
-    yield from map(_paragraph, words.remarks(result))
+    yield from map(_paragraph, words.remarks(spec, result))
     for table in (*tables.differences(result), *tables.metrics(result)):
         yield f"**{_inline(table.caption)}**"
         rule = ["--:" if column in table.numbers else ":--" for column in range(len(table.header))]
         yield "\n".join([_line(table.header), f"| {' | '.join(rule)} |", *map(_line, table.rows)])
     yield (
-        f"{_paragraph(words.subtitle(spec))}. Audit passed: {words.audit_outcome(audit)}. "
+        f"{_paragraph(words.subtitle(spec))}. Audit passed: the run was {words.audit_outcome(audit)}. "
         f"Spec `{audit.spec}`, result `{audit.result}`."
     )
 

@@ -30,7 +30,7 @@ def page_of(spec: Spec, result: Result, audit: Audit, excerpts: Mapping[tuple[st
     )
     style = templates.get_template("style.css.jinja").render()
     with styled():
-        intervals, figures = list(draw_intervals(result)), list(_figures(result))
+        intervals, figures = list(draw_intervals(result)), list(_figures(spec, result))
     return templates.get_template("page.html.jinja").render(
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
@@ -47,13 +47,15 @@ def page_of(spec: Spec, result: Result, audit: Audit, excerpts: Mapping[tuple[st
     )
 
 
-def _figures(result: Result) -> Iterator[Picture]:
+def _figures(spec: Spec, result: Result) -> Iterator[Picture]:
+    series = dict.fromkeys(name for view in result.views if isinstance(view, Lines | Histogram) for name in view.series)
+    order = [*dict.fromkeys(model.name for model in spec.models if model.name in series) | series]
     for view in result.views:
         match view:
             case Lines():
-                yield draw_lines(view)
+                yield draw_lines(view, order)
             case Histogram():
-                yield draw_histogram(view)
+                yield draw_histogram(view, order)
             case HeatMap():
                 yield draw_heat_map(view)
 

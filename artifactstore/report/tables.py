@@ -34,9 +34,7 @@ def differences(result: Result) -> list[Table]:
     for each in result.comparisons:
         groups.setdefault((each.baseline, each.slice, each.metric), []).append(each)
     return [
-        _estimates(
-            f"Against {baseline} on {name}", "candidate", metric, {each.candidate: each.headline for each in own}
-        )
+        _estimates(f"Against {baseline} on {name}", {each.candidate: each.headline for each in own}, metric)
         for (baseline, name, metric), own in groups.items()
     ]
 
@@ -72,20 +70,24 @@ def signed(value: float | None) -> str:
 def _in_full(comparison: Comparison) -> Table:
     caption = f"{comparison.candidate} against {comparison.baseline} on {comparison.slice}"
     defined = {name: each for name, each in comparison.estimates.items() if each.value is not None}
-    return _estimates(caption, "metric", "value", {comparison.metric: comparison.headline} | defined)
+    return _estimates(caption, {comparison.metric: comparison.headline} | defined)
 
 
-def _estimates(caption: str, key: str, value: str, estimates: dict[str, Estimate]) -> Table:
-    header = [key, value, "95% interval"]
-    rows = [[name, signed(each.value), _interval(each)] for name, each in estimates.items()]
+def _estimates(caption: str, estimates: dict[str, Estimate], metric: str | None = None) -> Table:
+    """By candidate for one `metric`, and otherwise by metric."""
+    header = ["candidate" if metric else "metric", metric or "value", "95% interval"]
+    rows = [[name, *_figures(each, metric or name)] for name, each in estimates.items()]
     if any(each.p_value is not None for each in estimates.values()):
         header.append("p (Holm)" if any(each.p_holm is not None for each in estimates.values()) else "p")
         rows = [[*row, _p(p_value_of(each))] for row, each in zip(rows, estimates.values(), strict=True)]
     return Table(caption, header, rows, range(1, len(header)))
 
 
-def _interval(estimate: Estimate) -> str:
-    return " to ".join(map(signed, estimate.ci95)) if estimate.ci95 else "-"
+def _figures(estimate: Estimate, metric: str) -> list[str]:
+    """The value and its interval. Only a difference is given a plus sign."""
+    spare = "" if metric.startswith("delta") else "+"
+    value, low, high = (signed(each).removeprefix(spare) for each in (estimate.value, *(estimate.ci95 or (None, None))))
+    return [value, f"{low} to {high}" if estimate.ci95 else "-"]
 
 
 def _p(p_value: float | None) -> str:

@@ -35,18 +35,22 @@ def verdicts(result: Result) -> list[str]:
 
 def gate_rule(check: GateCheck) -> str:
     side, _, metric = check.rule.partition("_")
-    return f"{metric} had to be {'at most' if side == 'max' else 'at least'} {check.limit:g}; {check.reason}."
+    bound = "at most" if side == "max" else "at least"
+    return f"{metric} had to be {bound} {check.limit:g} over its whole 95% interval; {check.reason}."
 
 
-def remarks(result: Result) -> Iterator[str]:
+def remarks(spec: Spec, result: Result) -> Iterator[str]:
     for cell in result.cells:
         if cell.status == "dropped":
             yield f"Dropped: {f'{cell.model} on ' if cell.model else ''}{cell.slice}. {cell.reason}"
+    for piece in spec.slices:
+        if (found := piece.held_out) and found.equal_rows and found.action == "allow":
+            yield f"Not held out: {piece.name} shares {count(found.equal_rows, 'row')} with the training data."
     yield from result.notes
 
 
 def audit_outcome(audit: Audit) -> str:
-    signed = "self-approved" if audit.self_approved else "approved and run with different keys"
+    signed = "self-approved" if audit.self_approved else "approved with another key than the runner's"
     unhashed = sum(not each.hashed for each in audit.inputs)
     return signed + (f"; {unhashed:,} of {count(len(audit.inputs), 'input')} named but not hashed" if unhashed else "")
 
