@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
@@ -34,6 +34,14 @@ DEFAULT_EXPIRY = "7d"
 
 class Store(ArtifactStore):
     """A store of artifacts, with the specs that evaluate them."""
+
+    def slice(
+        self, source: Path | str, *, name: str | None = None, parents: Sequence[str | Artifact] = (), **keys: Any
+    ) -> Artifact:
+        """Store the rows of a source. `keys` are those of a slice in a recipe, such as `text="page"` or `first=20`."""
+        from artifactstore.slices.bind import store_slice
+
+        return self.resolve(store_slice(self, {"source": str(source), **keys}, name, parents).artifact)
 
     def average(self, refs: Sequence[str], *, ema: float | None = None, name: str | None = None) -> Artifact:
         """Store the mean of checkpoints or, given oldest first, their exponential average. `ema` weights the newest."""

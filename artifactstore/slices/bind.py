@@ -1,8 +1,9 @@
 """Store the rows that a recipe describes. A slice is stored only once every check on it has passed."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -48,6 +49,17 @@ def bind_slice(
         facts = {"rows": rows} | ({"role": role} if role and store_as else {})
         artifact = store.add(file, name=store_as, parents=[*parents, *finder.used], kind="slice", facts=facts)
     return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out)
+
+
+def store_slice(
+    store: ArtifactStore, keys: Mapping[str, Any], name: str | None, parents: Sequence[str | Artifact]
+) -> Slice:
+    """Store a slice by itself. `keys` are those of a recipe's slice, with paths from the working folder."""
+    try:
+        recipe = msgspec.convert(keys, SliceRecipe)
+    except msgspec.ValidationError as error:
+        raise BadInputError(str(error).replace("`$.", "`"), hint="See `artstore slice --help`.") from None
+    return bind_slice(store, name or recipe.source, recipe, Path(), store_as=name, parents=parents)
 
 
 def require_expected_targets(name: str, recipe: SliceRecipe, cells: Iterable[Cell]) -> None:

@@ -1,15 +1,12 @@
 """`artstore slice`: the options are a recipe's keys, so a slice made here equals the one that `prepare` makes."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from artifactstore.cli.app import App, pass_app
 from artifactstore.text import count
-from manifests.errors import BadInputError
 
 _COLUMNS = {
     "text": "plain text",
@@ -39,6 +36,13 @@ def _column_options(function: Callable[..., None]) -> Callable[..., None]:
 @_column_options
 @click.option("--no-id", is_flag=True, help="Number the rows, even if a column is named id.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="A further column to keep.")
+@click.option("--template", metavar="JINJA", help="A template for the prompts, or its file.")
+@click.option("--chat", is_flag=True, help="Make each prompt a user's turn.")
+@click.option("--slice", metavar="NAME", help="Samples: which of the result's slices.")
+@click.option("--answers", metavar="WHOSE", help="Samples: own, baseline or a model's name.")
+@click.option("--verdicts", metavar="FILE", help="Samples: a checker's verdicts.")
+@click.option("--no-feedback", type=click.Choice(["skip", "fresh"]), help="Corrections: for a failure without any.")
+@click.option("--history", is_flag=True, help="Corrections: go on with the conversation.")
 @click.option("--where", multiple=True, metavar="TEST", help="COLUMN=VALUE, COLUMN>=MIN or COLUMN<=MAX.")
 @click.option("--split", type=click.Choice(["train", "validation", "test"]), help="The part of a split to take.")
 @click.option("--validation", type=float, metavar="FRACTION", help="The split's share for validation.")
@@ -69,15 +73,11 @@ def command(app: App, /, name: str | None, parents: Sequence[str], **options: An
     Example:
       artstore slice corpus.jsonl --name train --split train --validation 0.1
     """
-    from artifactstore.slices.bind import bind_slice
-    from artifactstore.slices.recipe import SliceRecipe
+    from artifactstore.slices.bind import store_slice
     from artifactstore.slices.selection import reasons
 
-    try:
-        recipe = msgspec.convert(_recipe_keys(options), SliceRecipe)
-    except msgspec.ValidationError as error:
-        raise BadInputError(str(error).replace("`$.", "`"), hint="See `artstore slice --help`.") from None
-    piece = bind_slice(app.store(create=True), name or recipe.source, recipe, Path(), store_as=name, parents=parents)
+    keys = _recipe_keys(options)
+    piece = store_slice(app.store(create=True), keys, name, parents)
     app.say(f"Stored {count(piece.rows, 'row')}{f' as {name}' if name else ''}{reasons(piece.left_out)}")
     data = {"digest": piece.artifact, "name": name, "rows": piece.rows, "left_out": piece.left_out}
     app.report(data, lambda: [piece.artifact])

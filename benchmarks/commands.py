@@ -1,0 +1,71 @@
+"""Every command of the main job, from the shell and from Python; and what the guardian adds to a bare engine."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from pathlib import Path
+
+from artifactstore import Store
+from benchmarks.harness import ARTSTORE, REPOSITORY, Line, Timing, timed
+from benchmarks.scoring import require_equal
+from benchmarks.scoring_inputs import DISTILGPT2, GPT2, downloaded, last_words, write_recipe
+
+Call = Callable[[Store], object]
+
+# In order: each needs those before it.
+STEPS: dict[str, Call] = {
+    "add model --name distilgpt2": lambda store: store.add("model", name="distilgpt2"),
+    "slice rows.jsonl --name rows": lambda store: store.slice("rows.jsonl", name="rows"),
+    "average distilgpt2 distilgpt2 --name mean": lambda store: store.average(["distilgpt2"] * 2, name="mean"),
+    "diff distilgpt2 mean": lambda store: store.diff("distilgpt2", "mean"),
+    "prepare": lambda store: store.prepare(),
+    "approve spec.json --yes": lambda store: store.approve("spec.json"),
+    "eval spec.json": lambda store: store.eval("spec.json"),
+    "status spec.json": lambda store: store.status("spec.json"),
+    "result spec.json": lambda store: store.result("spec.json"),
+    "lineage rows": lambda store: store.lineage("rows"),
+    "audit spec.json": lambda store: store.audit("spec.json").require_passed(),
+    "report spec.json -o report.html": lambda store: store.report("spec.json").save(Path("report.html")),
+    "rm mean": lambda store: store.rm("mean"),
+    "gc": lambda store: store.gc(),
+}
+REPEATS = 3
+
+
+def run(work: Path, scale: int) -> Iterator[Line]:
+    models, rows = [downloaded(DISTILGPT2), downloaded(GPT2)], last_words(100 * scale)
+    for folder in (work / "shell", work / "python"):
+        write_recipe(folder, models, rows)
+        (folder / "model").symlink_to(models[0])
+    store = Store(work / "python" / ".artstore")
+    for command, call in STEPS.items():
+        in_shell = timed(ARTSTORE, *command.split(), cwd=work / "shell")
+        with chdir(work / "python"):
+            began = time.perf_counter()
+            call(store)
+        yield Line(f"`{command}`", in_shell, "the Python API", Timing(time.perf_counter() - began))
+    yield _beside_bare_engine(work / "shell", len(rows), REPEATS if scale == 1 else 1)
+
+
+def _beside_bare_engine(folder: Path, rows: int, repeats: int) -> Line:
+    guarded, bare = [], []
+    for number in range(repeats):
+        store = ("--store", folder / f"store{number}")
+        timed(ARTSTORE, *store, "prepare", cwd=folder)
+        timed(ARTSTORE, *store, "approve", "spec.json", "--yes", cwd=folder)
+        guarded.append(timed(ARTSTORE, *store, "eval", "spec.json", "--json", cwd=folder))
+        bare.append(timed(sys.executable, "-m", "benchmarks.peers.bare_engine", *_bare_inputs(folder), cwd=REPOSITORY))
+    ours = [cell["metrics"]["nll"] for cell in json.loads(guarded[0].stdout)["cells"]]
+    require_equal("the bare engine", ours, json.loads(bare[0].stdout), 1e-6)
+    fastest = [min(timings, key=lambda timing: timing.seconds) for timings in (guarded, bare)]
+    label = f"`eval`, distilgpt2 and gpt2, {rows} LAMBADA rows"
+    return Line(label, fastest[0], "a bare script on our engine", fastest[1], "at most 1 s more")
+
+
+def _bare_inputs(folder: Path) -> list[Path]:
+    store = Store(folder / ".artstore")
+    tokens = store.resolve(store.spec(folder / "spec.json").spec.cells[0].tokens.artifact)
+    table = store.blob_path(tokens.manifest.files[0].digest)
+    return [folder / "spec.json", table, downloaded(DISTILGPT2), downloaded(GPT2)]
