@@ -73,6 +73,10 @@ class Picture:
     def wide(self) -> bool:
         return self.width > HALF * _PIXELS_AN_INCH
 
+    @property
+    def tall(self) -> bool:
+        return self.height > 2 * self.width
+
 
 @contextmanager
 def styled() -> Iterator[None]:

@@ -13,7 +13,7 @@ from manifests.result import HeatMap
 Floats = npt.NDArray[np.float64]
 
 MOST_LABELS = 80  # on an axis
-MOST_NUMBERED_COLUMNS = 12
+MOST_NUMBERED_COLUMNS = 13
 _CHARACTER = 0.07  # inches
 _NUMBER = 0.6
 _BELOW, _ABOVE = "#14598c", "#a3480f"
@@ -83,5 +83,6 @@ def _mark(axes: Axes, values: Floats, dark: npt.NDArray[np.bool_]) -> str:
         rows, columns = np.nonzero(cells)
         axes.plot(columns + 0.5, rows + 0.5, marker, color=colour, markersize=3, markeredgewidth=0.6, rasterized=True)
     return " ".join(
-        ["A dash marks a value below zero."] * bool(below.any()) + ["A cross marks none."] * bool(unknown.any())
+        ["A dash marks a value below zero."] * bool(below.any())
+        + ["A cross marks a value that is undefined."] * bool(unknown.any())
     )

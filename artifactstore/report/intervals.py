@@ -9,6 +9,7 @@ from artifactstore.report.words import by_metric, is_clear
 from manifests.result import Comparison, Result
 
 MOST_TOGETHER = 12  # more get a figure for each slice
+_LONGEST_LINE = 24
 
 
 def draw_intervals(result: Result) -> Iterator[Picture]:
@@ -25,13 +26,14 @@ def _draw(metric: str, comparisons: Sequence[Comparison], limits: Sequence[float
     one_slice = len({each.slice for each in comparisons}) == 1
     if one_slice:
         comparisons = sorted(comparisons, key=lambda each: each.headline.value or 0)
-    pitch = 0.16 if len(comparisons) > MOST_TOGETHER else 0.28 if one_slice else 0.36
+    names = [_name(each, with_slice=not one_slice) for each in comparisons]
+    pitch = 0.16 if len(names) > MOST_TOGETHER else 0.42 if any("\n" in name for name in names) else 0.28
     axes = new_axes(HALF, 0.8 + pitch * max(len(comparisons), 2))
     _plot(axes, comparisons)
-    axes.axvline(0, color=INK, linewidth=0.8)
+    if 0 not in limits:
+        axes.axvline(0, color=INK, linewidth=0.8)
     for limit in limits:
         axes.axvline(limit, color=COLOURS[1], linewidth=1.6, linestyle="--")
-    names = [label(each.candidate) + ("" if one_slice else f"\non {label(each.slice)}") for each in comparisons]
     axes.set_yticks(range(len(names)), names, color=INK, fontsize=8 if len(names) > MOST_TOGETHER else 9)
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.set_xlabel(label(metric, 40))
@@ -44,6 +46,12 @@ def _draw(metric: str, comparisons: Sequence[Comparison], limits: Sequence[float
     note += " The dashed line is the gate's limit." if limits else ""
     title = f"{metric} on {comparisons[0].slice}" if one_slice else metric
     return picture(axes, title, f"Each candidate's {metric} with its interval; the tables give the same figures", note)
+
+
+def _name(comparison: Comparison, *, with_slice: bool) -> str:
+    candidate, place = label(comparison.candidate), f"on {label(comparison.slice)}"
+    separator = " " if len(candidate + place) <= _LONGEST_LINE else "\n"
+    return candidate + separator + place if with_slice else candidate
 
 
 def _plot(axes: Axes, comparisons: Sequence[Comparison]) -> None:

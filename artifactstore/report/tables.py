@@ -15,6 +15,7 @@ from manifests.spec import Model, Spec
 MOST_SIDE_BY_SIDE = 4  # models
 MOST_IN_FULL = 3  # comparisons that get a table each, with every estimate
 _LONGEST_PARAMETER = 200
+_HALF_A_PAGE = 74  # characters
 _SMALLEST_P = 1e-12  # no test's approximation holds further out
 
 
@@ -25,6 +26,10 @@ class Table:
     rows: Sequence[Sequence[str]]
     numbers: range = range(0)  # the columns that hold figures
     note: str = ""
+
+    @property
+    def wide(self) -> bool:
+        return sum(max(map(len, column)) + 2 for column in zip(self.header, *self.rows, strict=True)) > _HALF_A_PAGE
 
 
 def differences(result: Result) -> list[Table]:
