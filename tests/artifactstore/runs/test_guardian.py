@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from artifactstore.approval.approvals import approved_spec
+from artifactstore.runs.board import pinned_board
 from artifactstore.runs.budget import Budget
 from artifactstore.runs.messages import Orders
 from tests.support.cli import artstore, artstore_json
@@ -148,3 +149,20 @@ def test_eval_resumes_a_cancelled_spec(lab):
     assert lab.store.status(document).state == "cancelled"
 
     assert lab.store.eval(document).result.spec == document.digest
+
+
+def test_a_slow_worker_keeps_its_claim_and_a_frozen_one_loses_it(lab):
+    document = lab.approved(params={"trouble": "hang"})
+    lab.start("eval", "spec.json")
+    wait_for(lab.traced)
+    attempts = pinned_board(approved_spec(lab.store, document)).attempts
+
+    def live_after_watching(seconds):
+        attempts.end_the_dead(patience=seconds / 2.5)
+        time.sleep(seconds)
+        attempts.end_the_dead(patience=seconds / 2.5)
+        return attempts.live()
+
+    assert live_after_watching(3)
+    lab.guardians()[0].suspend()
+    assert not live_after_watching(0.5)
