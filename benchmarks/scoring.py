@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
+from artifactstore.text import count
 from benchmarks.harness import ARTSTORE, REPOSITORY, Line, Timing, peer_programs, timed
 from benchmarks.scoring_inputs import CONTEXT, DISTILGPT2, GPT2, Rows, downloaded, last_words, pages, write_recipe
 
@@ -29,8 +30,8 @@ def _scoring_alone(work: Path, scale: int) -> Iterator[Line]:
     files = [work / "jobs.json", work / "peer.json"]
     timed(peer_programs("models") / "python", "-P", REPOSITORY / "benchmarks" / "peers" / "scoring.py", *files)
     for job, peer in zip(*(json.loads(file.read_text()) for file in files), strict=True):
-        _require_equal(job["label"], job["losses"], peer["losses"], 1e-4 if job["dtype"] == "float32" else 2e-2)
-        label, ours = f"Scoring: {job['label']}, {len(job['rows']):,} rows", _timing(job)
+        require_equal(job["label"], job["losses"], peer["losses"], 1e-4 if job["dtype"] == "float32" else 2e-2)
+        label, ours = f"Scoring: {job['label']}, {count(len(job['rows']), 'row')}", _timing(job)
         yield Line(label, ours, f"{job['peer']}, batches of {peer['batch_size']}", _timing(peer), job["target"])
         for name, rate in job.get("rates", {}).items():
             ideal = f"its operations at {name}'s {rate / 1e9:.0f} GFLOP/s"
@@ -41,7 +42,7 @@ def _timing(measured: dict[str, Any]) -> Timing:
     return Timing(measured["seconds"], measured["peak_bytes"])
 
 
-def _require_equal(label: str, ours: Sequence[float], theirs: Sequence[float], tolerance: float) -> None:
+def require_equal(label: str, ours: Sequence[float], theirs: Sequence[float], tolerance: float) -> None:
     # A loss near zero is the small difference of two large logits, so it gets the tolerance of a loss of one.
     np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=label)
 
@@ -59,22 +60,25 @@ def _whole_commands(label: str, folder: Path, names: Sequence[str], rows: Rows, 
     write_recipe(folder, models, rows)
     ours = evaluate(folder)
     timed(ARTSTORE, "--store", "store", "get", "spec.json", "result", cwd=folder)
-    theirs = [_lm_eval_command(folder, model, rolling="text" in rows[0]) for model in models]
+    theirs = [lm_eval_command(folder, model, rolling="text" in rows[0]) for model in models]
     losses = pq.read_table(folder / "result" / "rows.parquet")["loss"].to_pylist()
-    _require_equal(label, losses, [loss for _, of_model in theirs for loss in of_model], 1e-4)
+    require_equal(label, losses, [loss for _, of_model in theirs for loss in of_model], 1e-4)
     total = Timing(sum(each.seconds for each, _ in theirs), max(each.peak_bytes or 0 for each, _ in theirs))
     return Line(label, ours, "`lm_eval` for each model, batches of 8", total, target)
 
 
-def _lm_eval_command(folder: Path, model: Path, rolling: bool) -> tuple[Timing, list[float]]:
+def lm_eval_command(
+    folder: Path, model: Path, rolling: bool, adapter: Path | None = None
+) -> tuple[Timing, list[float]]:
+    """lm-eval's own command on the folder's rows.jsonl, and each row's loss."""
     task = {"task": "rows", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}}
     task |= {"test_split": "test", "target_delimiter": "", **(_PAGES if rolling else _PAIRS)}
     (folder / "rows.yaml").write_text(json.dumps(task))
-    output = folder / model.name
+    output = folder / f"lm-eval-{(adapter or model).name}"
     settings = f"pretrained={model},dtype=float32,max_length={CONTEXT},add_bos_token=False"
-    device = json.loads((folder.parent / "jobs.json").read_text())[0]["device"]
+    settings += f",peft={adapter}" if adapter else ""
     timing = timed(
-        *(peer_programs("models") / "lm_eval", "--model", "hf", "--model_args", settings, "--device", device),
+        *(peer_programs("models") / "lm_eval", "--model", "hf", "--model_args", settings, "--device", "auto"),
         *("--tasks", "rows.yaml", "--batch_size", 8, "--log_samples", "--output_path", output),
         cwd=folder,
         env={"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "datasets")},

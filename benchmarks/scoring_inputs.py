@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ CONTEXT = 1024
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "num_attention_heads": 32, "num_key_value_heads": 8}
 _WIDE = _LLAMA | {"vocab_size": 150_000, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
 _BILLION = _LLAMA | {"vocab_size": 128_000, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-_CHESS = {"model_type": "gpt2", "vocab_size": 128, "bos_token_id": 127, "eos_token_id": 127}
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -81,18 +80,6 @@ def _passages(lengths: Sequence[int]) -> Rows:
     return [{"text": " ".join(islice(words, length))} for length in lengths]
 
 
-def _games(count: int) -> Rows:
-    """Three tokens a ply: from, to and promotion."""
-    import chess.pgn
-
-    rows = []
-    with data_file("chess/lichess/dump_2021-10.pgn").open(encoding="utf-8") as file:
-        while len(rows) < count and (game := chess.pgn.read_game(file)):
-            plies = [(move.from_square, move.to_square, 64 + (move.promotion or 0)) for move in game.mainline_moves()]
-            rows.append({"tokens": [127, *(token for ply in plies for token in ply), 127][:CONTEXT]})
-    return list(islice(cycle(rows), count))
-
-
 def workloads(scale: int, on_gpu: bool) -> Iterator[Workload]:
     draw = random.Random(0)
 
@@ -112,8 +99,7 @@ def workloads(scale: int, on_gpu: bool) -> Iterator[Workload]:
     yield Workload("SmolLM2-135M-Instruct, chat rows", f"{SMOL}-Instruct", chats)
     yield Workload("pythia-70m, GSM8K", "EleutherAI/pythia-70m", questions(16 * scale))
     yield Workload("a vocabulary of 150,000", _WIDE, random_ids(8 * scale, 200))
-    games, target = (_games(7000), "3x") if on_gpu else (_games(24 * scale), "2x")
-    yield Workload("86M chess shape, bf16-mixed", _CHESS, games, target, "bf16-mixed", "loop", [8])
+    yield Workload("the same in bfloat16", _WIDE, random_ids(8 * scale, 200), "", "bfloat16", "loop", [1, 8])
     if on_gpu:
         target = "2x, a quarter of the memory"
         yield Workload("1B shape, bfloat16", _BILLION, random_ids(256, CONTEXT), target, "bfloat16", "loop", [8])

@@ -36,15 +36,14 @@ def lm_eval(job):
 
 def loop(job):
     """Batches in file order, with whole logits."""
-    mixed, device = job["dtype"] == "bf16-mixed", job["device"]
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="float32" if mixed else job["dtype"]).to(device)
+    device = job["device"]
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["dtype"]).to(device)
     rows = [torch.tensor(ids) for ids, _, _ in job["rows"]]
 
     @torch.inference_mode()
     def losses(batch):
         ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-100).to(device)
-        with torch.autocast(device, torch.bfloat16, enabled=mixed):
-            logits = model(ids[:, :-1].clamp(min=0), use_cache=False).logits
+        logits = model(ids[:, :-1].clamp(min=0), use_cache=False).logits
         each = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
         return each.view(len(batch), -1).sum(1)
 
