@@ -23,10 +23,10 @@ from manifests.samples import SAMPLES_FILE
 from manifests.spec import Spec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = 64
-CAP = 160
+PROMPTS = 48
+CAP = 256
 LONGEST_PROMPT = 250  # characters; a few long ones would make the peer's padding the main cost
-FIRST_BATCH = 32
+FIRST_BATCH = 24
 TIE = 1e-3  # between two logits, where rounding may pick either token
 
 RECIPE = f"""

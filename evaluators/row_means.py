@@ -7,7 +7,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from evaluators.statistics import clustered_mean, clusters_of, with_holm
+from evaluators.paired import adjusted
+from evaluators.statistics import clustered_mean, clusters_of
 from manifests.result import Comparison, Estimate
 
 SIGNIFICANCE = 0.05
@@ -42,11 +43,10 @@ def compare_means(
 ) -> list[Comparison]:
     """`units` names the metrics, the headline first. The p-values are adjusted for the `planned` candidates."""
     differences = [candidate.minus(baseline) for candidate in candidates]
-    adjusted = {f"delta_{name}": with_holm([each.mean(name) for each in differences], planned) for name in units}
-    headline, unit = next(iter(adjusted)), next(iter(units.values()))
+    found = [{f"delta_{name}": each.mean(name) for name in units} for each in differences]
+    headline, unit = next((f"delta_{name}", unit) for name, unit in units.items())
     comparisons = []
-    for number, candidate in enumerate(candidates):
-        estimates = {name: of_all[number] for name, of_all in adjusted.items()}
+    for candidate, estimates in zip(candidates, adjusted(found, planned), strict=True):
         verdict = _verdict(baseline.model, candidate.model, estimates[headline], unit)
         comparisons.append(Comparison(baseline.model, candidate.model, slice_name, headline, estimates, verdict))
     return comparisons

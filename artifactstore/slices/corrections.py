@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from artifactstore.slices.prompts import prompt_variable, with_prompt
 from artifactstore.slices.recipe import RowsRecipe
-from artifactstore.slices.sampled import Sampled
+from artifactstore.slices.sampled import Sampled, row_id
 from artifactstore.slices.stored import read_rows
 from artifactstore.slices.template import Template
 from artifactstore.slices.verdicts import Verdict
@@ -45,7 +45,7 @@ def correction_rows(sampled: Sampled, template: Template, recipe: RowsRecipe) ->
         parent = sample.as_parent(sampled.authors[sample.model])
         origin = Retry(sampled.only_for(sample.model), parent, sample.trajectory_tokens, _content(first), skip)
         columns = sample.columns | {ORIGIN: msgspec.to_builtins(origin)}
-        yield replace(row, id=sampled.row_id(sample), group=sample.group, columns=columns)
+        yield replace(row, id=row_id(sample), group=sample.group, columns=columns)
 
 
 def _with_their_rows(sampled: Sampled) -> Iterator[tuple[Sample, Row]]:

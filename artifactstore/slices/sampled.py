@@ -85,10 +85,6 @@ class Sampled:
     def only_for(self, model: str) -> Digest | None:
         return self.authors[model] if self.own else None
 
-    def row_id(self, slot: Slot) -> str:
-        prefix = f"{list(self.authors).index(slot.model)}/" if len(self.authors) > 1 else ""
-        return f"{prefix}{slot.id}/{slot.sample}"
-
     def samples(self) -> Iterator[Sample]:
         return self._records(SAMPLES_FILE, Sample)
 
@@ -113,6 +109,11 @@ class Sampled:
         return verdicts
 
 
+def row_id(slot: Slot) -> str:
+    """Distinct among the rows that one model reads, and equal across models, so that their own answers pair up."""
+    return f"{slot.id}/{slot.sample}"
+
+
 def answer_rows(sampled: Sampled, recipe: RowsRecipe) -> Iterator[Row]:
     """A row for each sample, whose completion is the target. One prompt's samples are a group, unless it had one."""
     verdicts = sampled.verdicts(recipe.verdicts, [*recipe.keep, *recipe.where]) if recipe.verdicts else None
@@ -126,7 +127,7 @@ def answer_rows(sampled: Sampled, recipe: RowsRecipe) -> Iterator[Row]:
         origin = Answer(sampled.only_for(slot.model), vocabularies[slot.model], digest, parent, sizes[slot.model])
         place = {"model": slot.model, "prompt_id": slot.id, "sample": slot.sample, "round": slot.round}
         columns = columns | place | {ORIGIN: msgspec.to_builtins(origin)}
-        return Row(sampled.row_id(slot), slot.group or slot.id, columns=columns, **content)
+        return Row(row_id(slot), slot.group or slot.id, columns=columns, **content)
 
     blank: dict[str, Any] = {}
     for sample in sampled.samples():

@@ -21,17 +21,20 @@ from manifests.rows import Row
 _WORDS_ONLY = "{% for message in messages %}{{ message.content }}{{ '\\n' }}{% endfor %}"
 
 
-class TextParams(BaseParams, frozen=True, kw_only=True):
+class PromptParams(BaseParams, frozen=True, kw_only=True):
     bos: Annotated[
         bool | Literal["auto"],
         msgspec.Meta(
             description="A start token: for plain text and where the tokenizer adds one (auto), always, never"
         ),
     ] = "auto"
-    eos: Annotated[bool, msgspec.Meta(description="Add an end token to each text or completion, and score it")] = False
     chat_template: Annotated[
         str | None, msgspec.Meta(description="A Jinja file, or the name of the model whose template all models use")
     ] = None
+
+
+class TextParams(PromptParams, frozen=True, kw_only=True):
+    eos: Annotated[bool, msgspec.Meta(description="Add an end token to each text or completion, and score it")] = False
     turns: Annotated[Literal["all", "last"], msgspec.Meta(description="The assistant turns to score")] = "all"
 
 

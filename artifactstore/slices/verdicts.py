@@ -109,8 +109,10 @@ def _named(key: Key) -> str:
 
 
 def _whole(value: Any, column: str) -> int:
-    number: int = READ["answer_start"](label(value, column), column)
-    return number
+    number = kept(value, typed=not isinstance(value, str))  # a table's "1.0" counts
+    if isinstance(number, bool) or not isinstance(number, int | float) or number % 1:
+        raise BadInputError(f"`{column}` must be a whole number, and is {value!r:.80}", hint="Correct the row.")
+    return int(number)
 
 
 def _truth(value: Any) -> bool:

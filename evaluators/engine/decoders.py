@@ -72,7 +72,7 @@ def _paged_step(model: Model, pages: Pages, active: Sequence[Growing]) -> Tensor
     for each in active:
         pages.extend(each, len(each.tokens))
     positions = np.array([len(each.tokens) - 1 for each in active])
-    ids, position_ids = send([[[each.tokens[-1] for each in active]], [positions]], model.device)
+    ids, position_ids = send(np.array([[each.tokens[-1] for each in active], positions])[:, None], model.device)
     with plugged_in(model.module.config, PagedAttention(pages, positions)):
         return model.states(ids, position_ids=position_ids)[0]
 

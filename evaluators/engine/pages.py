@@ -84,6 +84,7 @@ class PagedAttention:
         starts = (rank - firsts[owners]) * PAGE
         self._ages = send((positions[owners] - starts)[:, None] - np.arange(PAGE), device)  # [pages, PAGE]
         self._masks: dict[int | None, Tensor] = {}
+        self._lines: dict[torch.Size, Tensor] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
@@ -96,7 +97,7 @@ class PagedAttention:
 
         # Heads that share their keys become more queries of one head: [pages, key heads, sharing, PAGE].
         asked = (query * scale).to(keys.dtype).unflatten(1, (key.shape[1], -1))
-        scores = (asked.index_select(0, owners) @ keys.mT).float()
+        scores = (keys @ asked.index_select(0, owners).mT).mT.float().contiguous()
         if cap is not None:
             scores.div_(cap).tanh_().mul_(cap)
         peaks = scores.add_(self._mask(window).to(query.device)).amax(-1).flatten(1)
@@ -106,8 +107,21 @@ class PagedAttention:
             return F.embedding_bag(in_order, by_page.flatten(1).float(), firsts, mode=mode)
 
         weights = scores.sub_(over_pages(peaks, "max")[owners].view(*scores.shape[:-1], 1)).exp_()
-        mixed = over_pages(weights.to(values.dtype) @ values, "sum").unflatten(1, (query.shape[1], -1))
+        mixed: Tensor = over_pages(self._weighted(weights.to(values.dtype), values), "sum").unflatten(
+            1, (query.shape[1], -1)
+        )
         return (mixed / over_pages(weights.sum(-1), "sum")[:, :, None]).to(value.dtype)
+
+    def _weighted(self, weights: Tensor, values: Tensor) -> Tensor:
+        """`weights @ values`. On a CPU, a weighted bag of lines is twice as fast as so many small products."""
+        if values.device.type != "cpu":
+            return weights @ values
+        if weights.shape not in self._lines:
+            lines = torch.arange(values[..., 0].numel()).view(*values.shape[:2], 1, PAGE)
+            self._lines[weights.shape] = lines.expand_as(weights).reshape(-1, PAGE)
+        lines, weights = self._lines[weights.shape], weights.view(-1, PAGE)
+        sums = F.embedding_bag(lines, values.flatten(0, 2), per_sample_weights=weights, mode="sum")
+        return sums.view(len(values), -1)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

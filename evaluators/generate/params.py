@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from artifactstore.slices.text_tokens import TextParams
+from artifactstore.slices.text_encoder import PromptParams
 from evaluators.engine.params import Context, Dtype
 from manifests.spec import Positive
 
@@ -12,7 +12,7 @@ MOST_SAMPLES = 2**16
 MOST_TOKENS = 2**20
 
 
-class Params(TextParams, frozen=True, kw_only=True):
+class Params(PromptParams, frozen=True, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MOST_SAMPLES, description="Samples for each prompt")] = 1
     max_new_tokens: Annotated[
         int, Meta(ge=1, le=MOST_TOKENS, description="The most tokens in a sample, with its stop token")

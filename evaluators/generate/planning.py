@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from artifactstore.plugin import Inputs, ModelFiles, Plan
 from artifactstore.slices.selection import reasons
 from artifactstore.slices.table import from_table
-from artifactstore.slices.text_tokens import tokenise_text
+from artifactstore.slices.text_tokens import TextParams, tokenise_text
 from artifactstore.text import count
 from evaluators.generate.params import Params
 from evaluators.generate.requests import Request
@@ -38,10 +38,11 @@ class _Load:
 def plan(inputs: Inputs, params: Params) -> Plan:
     from evaluators.engine.survey import survey
 
-    _refuse_the_unusable(inputs, params)
+    _refuse_the_unusable(inputs)
     models = survey(inputs.models, params.dtype)
-    tokenised = tokenise_text(inputs, params, prompts_only=True)
-    params = replace(tokenised.params, context=models.windows(params.context, None)[0])
+    tokenised = tokenise_text(inputs, TextParams(bos=params.bos, chat_template=params.chat_template), prompts_only=True)
+    context, _ = models.windows(params.context, None)
+    params = replace(params, chat_template=tokenised.params.chat_template, context=context)
     loads = {}
     cells = []
     for model in inputs.models:
@@ -58,11 +59,9 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     return Plan(cells, params, gateable, notes, memory_bytes=models.memory_bytes(cells))
 
 
-def _refuse_the_unusable(inputs: Inputs, params: Params) -> None:
+def _refuse_the_unusable(inputs: Inputs) -> None:
     if not inputs.models:
         raise BadInputError("`generate` needs a model", hint="Name one under [models].")
-    if params.eos or params.turns != "all":
-        raise BadInputError("`eos` and `turns` say what is scored, and `generate` scores nothing", "Remove them.")
     for name in inputs.slices:
         if isinstance(origin_of(next(inputs.rows(name)).columns), Answer):
             raise BadInputError(

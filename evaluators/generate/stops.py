@@ -18,7 +18,7 @@ def stop_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str])
     config = read_json(model.checkpoint / "config.json")
     settings = (generation_config(model), config, config.get("text_config") or {})
     named = [*(each.get("eos_token_id") for each in settings), getattr(tokenizer, "eos_token_id", None)]
-    own = next((ids for ids in named if ids is not None), [])
+    own: int | list[int] = next((ids for ids in named if ids is not None), [])
     return {*(own if isinstance(own, list) else [own]), *(_id_of(token, model, tokenizer) for token in further)}
 
 

@@ -12,14 +12,13 @@ from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.text import count
 from evaluators.generate.drawing import path_of, records_of
 from evaluators.generate.params import Params
+from evaluators.paired import MOST_SERIES, MOST_SLICES, dropped_baselines
 from evaluators.row_means import RowMeans, compare_means
 from evaluators.rows_file import RowsFile
 from manifests.result import AnyView, Comparison, Histogram
 from manifests.samples import SAMPLES_FILE, SKIPPED_FILE, Sample, Skip
 
 COMPARED = {"mean_tokens": "tokens a sample", "truncated": "of samples truncated"}
-MOST_SLICES = 6  # that get a figure
-MOST_MODELS = 5  # in each
 BINS = 32
 
 _COUNTS = ("samples", "skipped", "truncated", "tokens")
@@ -94,10 +93,8 @@ def summarise(finished: Finished, params: Params) -> Summary:
     for name, (first, *others) in means.items():
         if first.model == spec.baseline:
             comparisons += compare_means(name, first, others, COMPARED, planned=len(spec.models) - 1)
-        else:
-            notes.append(f"The baseline was dropped on {name}, so nothing is compared there.")
     views = [_histogram(name, by_model) for name, by_model in list(lengths.items())[:MOST_SLICES]]
-    return Summary(metrics, comparisons, views, notes, contains_inputs=True)
+    return Summary(metrics, comparisons, views, [*notes, *dropped_baselines(finished)], contains_inputs=True)
 
 
 def _write(finished: FinishedCell, samples: BinaryIO, skipped: BinaryIO) -> _Ledger:
@@ -112,7 +109,7 @@ def _write(finished: FinishedCell, samples: BinaryIO, skipped: BinaryIO) -> _Led
 
 
 def _histogram(slice_name: str, by_model: dict[str, Counter[int]]) -> AnyView:
-    shown = dict(list(by_model.items())[:MOST_MODELS])
+    shown = dict(list(by_model.items())[:MOST_SERIES])
     longest = max(max(lengths) for lengths in shown.values())
     width = -(-longest // BINS)
     edges = np.arange(0, longest + width, width) + 0.5  # every bin holds equally many whole lengths

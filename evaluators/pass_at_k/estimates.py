@@ -14,7 +14,7 @@ def pass_at(k: int, samples: int, accepted: npt.NDArray[np.int64]) -> npt.NDArra
     """1 − C(samples − accepted, k) / C(samples, k) for each row, which is unbiased (Chen et al., 2021)."""
     left = samples - np.arange(samples)
     # Each further accepted sample multiplies the chance that a draw of k misses them all.
-    misses = np.cumprod([1.0, *((left - k) / left).clip(min=0)])
+    misses: npt.NDArray[np.float64] = np.cumprod([1.0, *((left - k) / left).clip(min=0)])
     return 1 - misses[accepted]
 
 

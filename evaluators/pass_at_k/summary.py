@@ -13,13 +13,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from artifactstore.plugin import Finished, Summary
+from evaluators.paired import MOST_SERIES
 from evaluators.pass_at_k.estimates import pass_at, share
 from evaluators.pass_at_k.rounds import Round, link, read_rounds
 from evaluators.row_means import RowMeans, compare_means
 from evaluators.rows_file import RowsFile
 from manifests.result import AnyView, Comparison, Lines
-
-MOST_SERIES = 8
 
 _COUNTS = ("samples", "accepted", "tokens")
 

@@ -42,6 +42,17 @@ def test_each_model_reads_its_own_answers_whatever_it_is_now_called(store, model
         assert read_by(outcome, name) == sequences(drawn.samples, author)
         recorded = [-sum(each["logprobs"]) for each in drawn.samples if each["model"] == author]
         assert outcome.lines(name)["loss"] == pytest.approx(recorded, abs=1e-3)
+    assert outcome.lines("a")["id"] == outcome.lines("b")["id"]
+
+
+def test_drift_finds_no_gap_between_a_policy_and_what_it_recorded(store, one):
+    drawn = draw(store, one, n=3)
+
+    rows = {"source": drawn.source}
+    (metrics,) = evaluated(store, "drift", one, rows, logprobs="logprobs", truncated="finish_reason").summary.metrics
+
+    assert metrics["rows"] == sum(each["finish_reason"] == "stop" for each in drawn.samples)
+    assert metrics["abs_log_ratio"] < 1e-5
 
 
 @pytest.mark.parametrize("author", ["baseline", "other"])
@@ -192,7 +203,7 @@ def test_verdicts_are_read_as_checkers_save_them(store, one):
     other_round = {"id": 7, "sample": 0, "accepted": 0, "round": 3}
     loose = [{"id": 7, "sample": "1", "accepted": 0, "feedback": ["a", "b"]}, clean[0], clean[0], other_round]
     Path("v.csv").write_bytes(
-        b'\xef\xbb\xbfChecked\r\n\r\nID;Sample;Accepted;Feedback\r\n7;0;TRUE;\r\n7;1;no;"a\nb"\r\n'
+        b'\xef\xbb\xbfChecked\r\n\r\nID;Sample;Accepted;Feedback\r\n7;0;TRUE;\r\n7;1.0;no;"a\nb"\r\n'
     )
 
     files = (write_jsonl("clean.jsonl", clean), write_jsonl("loose.jsonl", loose), "v.csv")

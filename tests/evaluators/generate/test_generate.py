@@ -142,7 +142,6 @@ def test_chunks_are_shared_across_names_and_never_across_policies(store, base):
         (PROMPTS, {"temperature": -1}, "temperature"),
         (PROMPTS, {"top_p": 0}, "top_p"),
         (PROMPTS, {"n": 10**9}, "65536"),
-        (PROMPTS, {"eos": True}, "scores nothing"),
         ([{"tokens": [3] * CONTEXT}], {}, "nothing to draw.*fills the context"),
     ],
 )
