@@ -104,15 +104,26 @@ def _metrics(slice_name: str, cells: Sequence[CellResult]) -> Table:
     pairs = [pair for cell in cells for pair in cell.metrics.items()]
     names = list(dict.fromkeys(name for name, value in pairs if isinstance(value, int | float)))
     note = " ".join(dict.fromkeys(f"{name}: {value}." for name, value in pairs if value and isinstance(value, str)))
+    note += " Ranges are 95% intervals." if any(name.endswith("ci95") for name, _ in pairs) else ""
     header = ["model", *names]
-    rows = [[cell.model or "value", *(number(cell.metrics.get(name)) for name in names)] for cell in cells]
+    rows = [[cell.model or "value", *(_metric(cell, name) for name in names)] for cell in cells]
     if len(cells) <= MOST_SIDE_BY_SIDE:
         header, *rows = map(list, zip(["metric", *names], *rows, strict=True))
     return Table(f"On {slice_name}", header, rows, range(1, len(header)), note)
 
 
+def _metric(cell: CellResult, name: str) -> str:
+    """With its interval, if a metric `ci95` beside it maps names to them."""
+    owner, dot, own_name = name.rpartition(".")
+    value, intervals = number(cell.metrics.get(name)), cell.metrics.get(f"{owner}{dot}ci95")
+    if isinstance(intervals, dict) and isinstance(interval := intervals.get(own_name), list | tuple):
+        return f"{value} ({' to '.join(map(number, interval))})"
+    return value
+
+
 def _description(model: Model, spec: Spec) -> str:
-    return model.description + (" (the baseline)" if model.name == spec.baseline != "baseline" else "")
+    worth_saying = len(spec.models) > 1 and model.name == spec.baseline != "baseline"
+    return model.description + (" (the baseline)" if worth_saying else "")
 
 
 def _weights(model: Model) -> str:

@@ -71,6 +71,13 @@ def test_one_model_is_reported_without_a_comparison(store):
     assert "Comparisons" not in page.text
 
 
+def test_a_metric_is_given_with_its_own_interval(store):
+    metrics = {"solved": 0.5, "ci95": {"solved": [0.25, 0.75]}, "v1.2.solved": 0.1, "v1.2.ci95": {"solved": None}}
+    report = with_result(scored_report(store, plain_rows()), cells=[CellResult(None, "s", "complete", metrics, 1, 0)])
+
+    assert "| solved | 0.5 (0.25 to 0.75) |\n| v1.2.solved | 0.1 |" in report.markdown()
+
+
 def test_a_fleet_is_summed_up_and_none_of_it_is_left_out(store):
     fleet = [f"fleet.{number:02}" for number in range(64)]
     report = scored_report(store, plain_rows(200), ["baseline", *fleet], ("a", "b", "c"))

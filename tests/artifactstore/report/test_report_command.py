@@ -1,6 +1,7 @@
 """`artstore report` on results that were really approved, run and sealed."""
 
 import socket
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -23,6 +24,14 @@ from manifests.result import Examples
 def summarise(finished, params, plain=summarise):
     return replace(plain(finished, params), views=[Examples("Odd rows", "rows", "oddness", [3], [0.125])])
 """
+
+
+@pytest.fixture
+def toy_with_examples(lab):
+    lab.plugin.write_text(lab.plugin.read_text() + WITH_EXAMPLES)
+    sys.modules.pop("toy", None)  # or another test's copy would be hashed in its place
+    yield
+    sys.modules.pop("toy", None)
 
 
 def test_a_sealed_result_becomes_a_page_and_a_table(lab):
@@ -55,8 +64,7 @@ def test_there_is_no_report_of_a_result_that_is_missing_untrusted_or_damaged(lab
     assert not Path("report.html").exists()
 
 
-def test_rows_are_quoted_unless_withheld_or_left_behind_by_a_pull(lab, tmp_path_factory):
-    lab.plugin.write_text(lab.plugin.read_text() + WITH_EXAMPLES)
+def test_rows_are_quoted_unless_withheld_or_left_behind_by_a_pull(lab, toy_with_examples, tmp_path_factory):
     lab.store.eval(lab.approved())
     key = SigningKey.load(None, None).public.openssh
 
