@@ -15,6 +15,7 @@ from evaluators.engine.params import Context, Dtype, Stride
 from evaluators.nll.scoring import plan_scoring, score_chunk
 from evaluators.nll.summary import summarise_scoring
 from manifests.errors import BadInputError
+from manifests.spec import Tokens
 
 EXAMPLE = """\
 [models]  # the others are compared with the one named baseline
@@ -47,7 +48,8 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     tokenizer = find_tokenizer(params.tokenizer, inputs.folder)
     _require_room(inputs, tokenizer)
     spelling = " ".join(tokenizer.move)
-    tokens, notes = {}, [f"Tokenizer: {count(len(tokenizer.ids), 'token')}, in which a move is {spelling}."]
+    tokens: dict[tuple[str, str], Tokens] = {}
+    notes = [f"Tokenizer: {count(len(tokenizer.ids), 'token')}, in which a move is {spelling}."]
     for name in inputs.slices:
         checked = spread([number for number, row in enumerate(inputs.rows(name)) if row.moves], params.legality_games)
         table = inputs.tokenise(name, GameEncoder(tokenizer, checked))

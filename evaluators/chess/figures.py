@@ -58,7 +58,8 @@ Band = dict[str, Any]  # a line of legality.parquet
 
 def add_chess_figures(summary: Summary, finished: Finished, classes: int) -> Summary:
     """Also writes legality.parquet. `classes` is the tokenizer's number of tokens."""
-    metrics, notes, bands = [], list(summary.notes), []
+    metrics, notes = [], list(summary.notes)
+    bands: list[Band] = []
     for each, scored in zip(finished.cells, summary.metrics, strict=True):
         tally = _Tally(each)
         metrics.append({**scored, **tally.counts})

@@ -49,7 +49,7 @@ class Speller:
 
     def lead_in(self, board: chess.Board) -> Ids:
         """What stands between the last move and the next, whichever that is."""
-        ids = self._separator if board.move_stack else ()
+        ids: Ids = self._separator if board.move_stack else ()
         if board.turn == chess.WHITE and self.tokenizer.number:
             ids += self._spell([self.tokenizer.number], {"number": str(board.fullmove_number)})
         return ids

@@ -56,7 +56,8 @@ def chess_columns(chunk: Chunk, tokenizer: Tokenizer, dtype: Dtype, context: int
     speller = Speller(tokenizer)
     lines = []
     for row in chunk.rows:
-        plies, figures = _plies(row, speller, context), []
+        plies = _plies(row, speller, context)
+        figures: list[PlyFigures] = []
         while some := list(islice(plies, PLIES_AT_ONCE)):
             figures += _judge(model, some, chunk.advance)
         lines.append(_line(row, figures))

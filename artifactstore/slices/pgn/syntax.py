@@ -4,26 +4,27 @@ Blank lines mean nothing. A game ends at its result, at the next tags, or at a l
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 BLOCK = 2**17  # characters: some sixty Lichess games
+LONGEST_GAME = 2**23  # characters
 
 # The second form of a value is for writers that escape neither quotes nor backslashes.
-_TAG = r'\[[ \t]*(\w[\w+#=:-]*)[ \t]*"([^"\\\n]*(?:\\.[^"\\\n]*)*|.{0,255}?)"[ \t]*\]'
+_TAG = r'\[[^\S\n]*(\w[\w+#=:-]*)[^\S\n]*"([^"\\\n]*(?:\\.[^"\\\n]*)*|.{0,255}?)"[^\S\n]*\]'
 _TAG_START = r'\[\w+ "'
 # Braces do not nest. A comment that holds both a second brace and a tag is one that was never closed.
 _COMMENT = rf"\{{[^{{}}]*\}}|\{{(?:(?!{_TAG_START})[^}}])*\}}|;.*|^%.*"
 FILLER = rf"[\s\ufeff\x1a]+|{_COMMENT}"
 _RESULT = r"(?:1[-–]0|0[-–]1|1/2(?:[-–]1/2)?|½[-–]½|\*)(?![^\s\x1a\ufeff\[{;])(?!\s*\))"
-_FIRST_MOVE = r"[ \t]*1\.(?![ \t]*\.)"
+_FIRST_MOVE = r"[^\S\n]*1\.(?![^\S\n]*\.)"
 
 _skip_filler = re.compile(f"(?:{FILLER})*", re.MULTILINE).match
 _match_tag = re.compile(rf"{_TAG}\s*").match
 _match_line = re.compile(".*").match
 _match_moves = re.compile(
-    rf"(?:[^\S\n]+|{_COMMENT}|(?!{_RESULT})[^\s\[{{;]+|\n(?!{_FIRST_MOVE})|\{{|\[(?![ \t]*\w+[ \t]*\"))*({_RESULT})?",
+    rf"(?:[^\S\n]+|{_COMMENT}|(?!{_RESULT})[^\s\[{{;]+|\n(?!{_FIRST_MOVE})|\{{|\[(?![^\S\n]*\w+[^\S\n]*\"))*({_RESULT})?",
     re.MULTILINE,
 ).match
 _starts_moves = re.compile(_FIRST_MOVE).match
@@ -47,7 +48,7 @@ class Written:
     has_result: bool = False
 
 
-def blocks(lines: Iterable[str]) -> Iterator[Block]:
+def blocks(lines: Iterable[str], error: Callable[[int, str, str], Exception]) -> Iterator[Block]:
     """Runs of whole games. The text alone decides the cuts, so a file reads the same on any number of cores."""
     held: list[str] = []
     first, size = 1, 0
@@ -57,6 +58,9 @@ def blocks(lines: Iterable[str]) -> Iterator[Block]:
             first, held, size = first + len(held), [], 0
         held.append(line)
         size += len(line)
+        if size > LONGEST_GAME:
+            problem = f"no line starts a new game within {LONGEST_GAME:,} characters"
+            raise error(first, problem, "Check that this is PGN, and start each game on a line of its own.")
     yield Block(first, "".join(held))
 
 

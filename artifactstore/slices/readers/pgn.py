@@ -18,7 +18,8 @@ def read_pgn(file: SourceFile, reading: Reading) -> Iterator[Record]:
     from artifactstore.slices.pgn.workers import parse_blocks
 
     has_results = False
-    with closing(parse_blocks(blocks(file.lines(reading.recipe.encoding)), reading.where)) as outcomes:
+    text = blocks(file.lines(reading.recipe.encoding), file.error)
+    with closing(parse_blocks(text, reading.where)) as outcomes:
         for outcome in outcomes:
             if isinstance(outcome, Game) and has_results and not outcome.has_result:
                 outcome = Problem(outcome.line, _NO_RESULT)

@@ -47,6 +47,7 @@ def small_blocks(monkeypatch):
         ("1-0\n\n", "1-0"),
         ("1-0\n\n", "1-0 {a remark}\n% an escape\n; more\n"),
         (". ", "."),
+        (" ", "\u00a0"),
         ("e5 ", "{ [%clk 0:03:00] } 1... e5!? $14 +- "),
         ("e5 ", "e5 ; to the end of the line: 1-0 {\n"),
         ("e5 ", "e5 (1... c5 (1... e6 {)} 2. d4) 2. c3 1-0) "),
@@ -108,6 +109,12 @@ def test_prose_is_no_game(store):
     assert "line 1: 'My' is not a move" in refusal(store, saved(f"My best games\n\n{TWO_GAMES}"))
 
 
+def test_a_large_file_of_something_else_is_refused_without_being_held(store):
+    source = saved(("word " * 100 + "\n") * 20_000)
+
+    assert "line 1: no line starts a new game within" in refusal(store, source, damaged="skip")
+
+
 def test_what_is_not_a_whole_game_of_standard_chess_is_left_out_and_counted(store):
     others = '[Variant "Atomic"]\n1. e4 *\n[FEN "8/8/8/8/8/8/k7/7K w - - 0 1"]\n1. Kh2 *\n1. e4 -- 2. d4 *\n'
     piece = make_slice(store, saved(f"{others}{TAGS}\n1-0\n{TWO_GAMES}"))
@@ -144,7 +151,7 @@ def test_workers_keep_the_order_and_the_line_numbers(store, small_blocks, tagged
     written = [as_pgn(moves) if tagged else as_pgn(moves).split("\n\n")[1] + "\n" for moves in expected]
     text = "".join(written)
 
-    assert len(list(syntax.blocks(text.splitlines(keepends=True)))) > 5
+    assert len(list(syntax.blocks(text.splitlines(keepends=True), None))) > 5
     assert games(store, saved(pa.compress(text.encode(), "zstd", asbytes=True), "games.pgn.zst")) == expected
     assert f"line {text.count(chr(10)) + 1}: 1. e5" in refusal(store, saved(text + "1. e5 *"))
     assert not [child for child in psutil.Process().children() if "pgn" in " ".join(child.cmdline())]

@@ -108,6 +108,17 @@ def test_legality_equals_a_slow_check_move_by_move(scheme, context, reach):
     assert found == {"legal": list(legal), "legal_mass": approx(probability, abs=1e-5), "matched": list(matched)}
 
 
+def test_a_model_that_shares_no_prefixes_gets_the_same_figures(monkeypatch):
+    rows = encoded(BUILT_IN["squares"])
+    as_a_tree = computed("squares", rows)
+    monkeypatch.setattr("evaluators.engine.forward._choose_batching", lambda *_: "padded batches")
+
+    padded = computed("squares", rows)
+
+    assert padded["legal_by_ply"] == as_a_tree["legal_by_ply"]
+    assert padded["legal_mass"].to_pylist() == approx(as_a_tree["legal_mass"].to_pylist(), rel=1e-4)
+
+
 def test_every_game_is_scored_to_its_end_token_and_only_the_chosen_are_checked():
     rows = encoded(BUILT_IN["squares"], checked=[1])
 
