@@ -7,7 +7,7 @@ from typing import Literal
 from artifactstore.approval.approvals import ApprovedSpec, approved_spec, latest_approval
 from artifactstore.approval.prepared import marks
 from artifactstore.runs.attempts import has_died
-from artifactstore.runs.board import Board, Snapshot, pinned_board
+from artifactstore.runs.board import Board, CellState, Snapshot, pinned_board
 from artifactstore.runs.budget import Budget
 from artifactstore.runs.cancel import is_cancelled
 from artifactstore.runs.slurm import queued_jobs
@@ -78,10 +78,7 @@ def _add_progress(found: Status, approved: ApprovedSpec) -> None:
         found.jobs = {} if found.result else queued_jobs(approved)
     if board := pinned_board(approved):
         snapshot = board.snapshot()
-        found.cells = [
-            CellStatus(s.cell.model, s.cell.slice, s.cell.chunks, len(s.finished), s.failure and s.failure.message)
-            for s in snapshot.cells
-        ]
+        found.cells = list(map(_cell_status, snapshot.cells))
         found.workers = _workers(board, snapshot)
         found.seconds_to_finish = _seconds_to_finish(board, snapshot, len(found.workers))
         if snapshot.failure and not snapshot.waiting:
@@ -92,6 +89,11 @@ def _add_progress(found: Status, approved: ApprovedSpec) -> None:
         found.state = "running"
     if is_cancelled(approved):
         found.state = "cancelled"
+
+
+def _cell_status(state: CellState) -> CellStatus:
+    failure = state.failure.message if state.failure else None
+    return CellStatus(state.cell.model, state.cell.slice, state.cell.chunks, len(state.finished), failure)
 
 
 def _add_next_step(found: Status, store: ArtifactStore, document: SpecDocument) -> None:

@@ -1,6 +1,7 @@
 """Makes the result's files from the finished chunks, once every cell is accounted for."""
 
 import re
+import socket
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -86,5 +87,6 @@ def _cell_result(state: CellState, metrics: Mapping[str, Any], reused: int) -> C
 
 
 def _publishable(message: str) -> str:
-    """A result may be pushed, so it gets a failure's first line without this machine's paths. The log has the rest."""
-    return re.sub(r"(?<![\w/])/[^\s'\"]+", "…", message.partition("\n")[0])[:300]
+    """A result may be pushed, so it gets a failure's first line without this machine's name or paths."""
+    private = rf"(?<![\w/])/[^\s'\"]+|\b{re.escape(socket.gethostname())}\b"
+    return re.sub(private, "…", message.partition("\n")[0])[:300]

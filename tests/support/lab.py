@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Lab:
         (package / "entry_points.txt").write_text("[artstore.evaluators]\ntoy = toy\n")
         shutil.copy(Path(__file__).with_name("toy_evaluator.py"), self.plugin)
         self._trace.touch()
+        sys.modules.pop("toy", None)  # an earlier test's copy
         monkeypatch.syspath_prepend(self.plugin.parent)
         monkeypatch.setenv("PYTHONPATH", str(self.plugin.parent))
         monkeypatch.setenv("TOY_TRACE", str(self._trace))

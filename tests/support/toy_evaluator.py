@@ -103,6 +103,8 @@ def make_trouble(trouble, model):  # noqa: C901
             time.sleep(600)
         case "same error":
             raise RuntimeError("the kernel is broken")
+        case "path":
+            raise ArtstoreError(f"{model.checkpoint} cannot be read\nin its second line")
         case "new error":
             raise RuntimeError(f"hiccup in {os.getpid()}")
         case "once":

@@ -60,6 +60,12 @@ def test_max_dropped_finishes_without_the_cell_and_fails_the_gate(lab):
     assert "NaN" in result["cells"][1]["reason"]
 
 
+def test_a_dropped_cells_reason_holds_no_path_of_this_machine(lab):
+    document = lab.approved(params={"trouble": "path", "trouble_model": "candidate"}, limits={"max_dropped": 1})
+
+    assert lab.store.eval(document).result.cells[1].reason == "… cannot be read"
+
+
 def test_a_stall_ends_the_evaluator_and_saves_its_stack(lab):
     lab.approved(**ONE_CHUNK, params={"trouble": "hang"}, limits={"stall": "4s", "attempts": 1})
 
