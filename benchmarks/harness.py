@@ -4,10 +4,8 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
-
 
 REPOSITORY = Path(__file__).parents[1]
 ARTSTORE = Path(sys.executable).with_name("artstore")
@@ -44,18 +42,15 @@ def _cost(timing: Timing | None) -> str:
 
 def timed(*command: object, cwd: Path | None = None, env: dict[str, str] | None = None) -> Timing:
     """Wall time of a command, and the peak resident memory of the largest process in its tree."""
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            [str(part) for part in command], cwd=cwd, env=os.environ | (env or {}), stdout=out, stderr=err
+    with tempfile.NamedTemporaryFile("r") as figures:
+        stopwatch = [sys.executable, "-I", "-S", Path(__file__).with_name("stopwatch.py"), figures.name]
+        done = subprocess.run(
+            [*stopwatch, *map(str, command)], cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        out.seek(0)
-        err.seek(0)
-        if status:
-            raise RuntimeError(f"{command} failed:\n{err.read()[-4000:]}")
-        return Timing(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), out.read())
+        if done.returncode:
+            raise RuntimeError(f"{command} failed:\n{done.stderr[-4000:]}")
+        seconds, peak_bytes = figures.read().split()
+    return Timing(float(seconds), int(peak_bytes), done.stdout)
 
 
 def peer_programs(name: str) -> Path:

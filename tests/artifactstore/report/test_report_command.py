@@ -1,7 +1,6 @@
 """`artstore report` on results that were really approved, run and sealed."""
 
 import socket
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -29,9 +28,7 @@ def summarise(finished, params, plain=summarise):
 @pytest.fixture
 def toy_with_examples(lab):
     lab.plugin.write_text(lab.plugin.read_text() + WITH_EXAMPLES)
-    sys.modules.pop("toy", None)  # or another test's copy would be hashed in its place
     yield
-    sys.modules.pop("toy", None)
 
 
 def test_a_sealed_result_becomes_a_page_and_a_table(lab):
