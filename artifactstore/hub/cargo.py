@@ -17,7 +17,7 @@ from artifactstore.hub.parcel import Parcel
 from artifactstore.hub.results import locate_result, read_result
 from artifactstore.store import names
 from artifactstore.store.artifact import Artifact
-from artifactstore.store.blobs import blob_stamp, broken
+from artifactstore.store.blobs import blob_file, blob_stamp, broken
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.graph import Graph
@@ -66,7 +66,7 @@ class Cargo:
         def blob(path: str, digest: Digest, owner: str) -> Parcel:
             if (stamp := blob_stamp(self.store, digest)) is None:
                 raise broken(self.store, digest, f"A file of {owner}")
-            return Parcel(below(path), stamp[0], digest, self.store.blob_path(digest), owner)
+            return Parcel(below(path), stamp[0], digest, blob_file(self.store, digest), owner)
 
         parcels = []
         for digest, artifact in self._named.items():

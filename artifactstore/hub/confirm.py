@@ -5,20 +5,22 @@ merely its uploader's word, so it can refute a file but never confirm one.
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from artifactstore.hub import known
-from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hashes
+from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hash_of
 from artifactstore.hub.parcel import Parcel, size_of
-from artifactstore.hub.remote import Remote, side_by_side
+from artifactstore.hub.remote import Remote
+from artifactstore.hub.threads import side_by_side
 from artifactstore.progress import Advance, track
 from artifactstore.store.core import ArtifactStore
 from manifests.digest import Digest, from_hex
 from manifests.errors import IntegrityError
 
 Method = Literal["git blob id", "Xet hash", "read back"]
+Pair = tuple[Parcel, RemoteFile]
 
 WORTH_REMEMBERING = 8 * 2**20
 
@@ -29,7 +31,7 @@ class Confirmer:
     def __init__(self, store: ArtifactStore, remote: Remote, *, deep: bool) -> None:
         self._store, self._remote, self._deep = store, remote, deep
         self._confirmed: dict[RemoteFile, Method] = {}
-        self.xet_hashes: dict[Digest, str] = {}  # of local files that are known to be intact
+        self.digests: dict[str, Digest] = {}  # by git blob id or Xet hash, where both came from the same bytes
 
     def confirm(self, commit: str, parcels: Sequence[Parcel]) -> dict[str, Method]:
         """How each parcel that is at `commit` was confirmed, by path. Other bytes at its path are an error."""
@@ -39,46 +41,43 @@ class Confirmer:
         for parcel, file in new:
             if (file.type, file.size, file.declared or parcel.digest) != ("file", parcel.size, parcel.digest):
                 raise self._differs(parcel, "its type, size or SHA-256")
-        with track("Verifying", size_of(parcel for parcel, _ in new), "bytes") as advance:
-            self._compare_xet_hashes([pair for pair in new if self._method(*pair) == "Xet hash"], advance)
-            for parcel, file in new:
-                if self._method(parcel, file) == "git blob id":
-                    self._compare_git_id(parcel, file, advance)
-            unhashed = [pair for pair in new if self._method(*pair) == "read back"]
-            side_by_side(lambda pair: self._read_back(commit, *pair, advance), unhashed)
-        self._confirmed |= {file: self._method(parcel, file) for parcel, file in new}
+        methods = {file: self._method(parcel, file) for parcel, file in new}
+        self._check(commit, new, methods)
+        self._confirmed |= methods
         return {parcel.path: self._confirmed[file] for parcel, file in pairs}
+
+    def _check(self, commit: str, pairs: Sequence[Pair], methods: dict[RemoteFile, Method]) -> None:
+        left: dict[Method, list[Pair]] = defaultdict(list)
+        for parcel, file in pairs:
+            # What was hashed while it was being sent need not be read again.
+            if methods[file] == "read back" or self.digests.get(file.xet_hash or file.oid) != parcel.digest:
+                left[methods[file]].append((parcel, file))
+        with track("Verifying", size_of(parcel for group in left.values() for parcel, _ in group), "bytes") as advance:
+            for pair in left["git blob id"]:
+                self._compare_git_id(*pair, advance)
+            side_by_side(lambda pair: self._compare_xet_hash(*pair, advance), left["Xet hash"])
+            side_by_side(lambda pair: self._read_back(commit, *pair, advance), left["read back"])
+        large = (pair for pair in pairs if methods[pair[1]] == "Xet hash" and pair[0].size >= WORTH_REMEMBERING)
+        known.remember(self._store, {str(file.xet_hash): parcel.digest for parcel, file in large})
 
     def _method(self, parcel: Parcel, file: RemoteFile) -> Method:
         if self._deep:
             return "read back"
         if file.in_git:
             return "git blob id"
-        return "Xet hash" if file.xet_hash and isinstance(parcel.source, Path) and can_hash_xet() else "read back"
+        return "Xet hash" if file.xet_hash and isinstance(parcel.source, str) and can_hash_xet() else "read back"
 
     def _compare_git_id(self, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
         if git_id(parcel.read(), like=file.oid) != file.oid:
             raise self._differs(parcel, "its git blob id")
         advance(parcel.size)
 
-    def _compare_xet_hashes(self, pairs: Sequence[tuple[Parcel, RemoteFile]], advance: Advance) -> None:
-        def compare(pair: tuple[Parcel, RemoteFile]) -> None:
-            parcel, file = pair
-            if self._local_xet_hash(parcel, str(file.xet_hash)) != file.xet_hash:
-                raise self._differs(parcel, "its Xet hash")
-            advance(parcel.size)
-
-        side_by_side(compare, pairs)
-        large = {str(file.xet_hash): parcel.digest for parcel, file in pairs if parcel.size >= WORTH_REMEMBERING}
-        known.remember(self._store, large)
-
-    def _local_xet_hash(self, parcel: Parcel, expected: str) -> str:
-        if parcel.digest not in self.xet_hashes:
-            if known.recall(self._store, expected) == parcel.digest:
-                return expected
+    def _compare_xet_hash(self, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
+        if known.recall(self._store, str(file.xet_hash)) != parcel.digest:
             parcel.require_intact()
-            (self.xet_hashes[parcel.digest],) = xet_hashes([Path(str(parcel.source))])
-        return self.xet_hashes[parcel.digest]
+            if xet_hash_of(str(parcel.source)) != file.xet_hash:
+                raise self._differs(parcel, "its Xet hash")
+        advance(parcel.size)
 
     def _read_back(self, commit: str, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
         hasher = hashlib.sha256()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from artifactstore.hub.hashes import RemoteFile
-from artifactstore.hub.remote import side_by_side
+from artifactstore.hub.threads import side_by_side
 from artifactstore.progress import Advance, track
 from artifactstore.store.core import ArtifactStore
 from manifests.digest import Digest, from_hex

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from artifactstore.hub import known
 from artifactstore.hub.address import Address
 from artifactstore.hub.download import download
-from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hashes
+from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hash_of
 from artifactstore.hub.listing import list_files_once
 from artifactstore.hub.remote import Remote
 from artifactstore.store.core import ArtifactStore
@@ -71,4 +71,4 @@ def matches_hub(file: RemoteFile, local: Path, digest: Digest) -> bool:
         return git_id(local.read_bytes(), like=file.oid) == file.oid
     if not can_hash_xet():
         raise ArtstoreError(f"The Hub has only a Xet hash of {file.path}", hint="To check it: pip install hf_xet")
-    return xet_hashes([local]) == [file.xet_hash]
+    return xet_hash_of(local) == file.xet_hash

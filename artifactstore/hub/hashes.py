@@ -1,7 +1,6 @@
 """The Hub's three ways of naming a file's bytes: a git blob id, a SHA-256 and a Xet hash."""
 
 import hashlib
-from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +11,8 @@ from huggingface_hub import constants
 
 from manifests.digest import Digest, from_hex
 
-# These become file names in the cache, so decoding checks their form.
-Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{40,64}\Z")]
+# These become file names in the cache, so decoding checks their form. A gated repo shows stars instead.
+Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f*]{40,64}\Z")]
 
 
 class Pointer(msgspec.Struct, frozen=True):
@@ -56,9 +55,7 @@ def uses_xet() -> bool:
     return can_hash_xet() and not constants.HF_HUB_DISABLE_XET
 
 
-def xet_hashes(files: Sequence[Path]) -> list[str]:
-    if not files:
-        return []
-    import hf_xet
+def xet_hash_of(file: Path | str) -> str:
+    from hf_xet import hash_files
 
-    return [found.hash for found in hf_xet.hash_files([str(file) for file in files])]
+    return str(hash_files([str(file)])[0].hash)

@@ -22,6 +22,8 @@ def recall(store: ArtifactStore, hub_hash: str) -> Digest | None:
 
 
 def remember(store: ArtifactStore, digests: Mapping[str, Digest]) -> None:
+    if not digests:
+        return
     with suppress(PermissionError):  # a store that is read-only to this user can still be checked
         store.publish({_path(hub_hash): encode(digest) for hub_hash, digest in digests.items()}, flush=False)
 

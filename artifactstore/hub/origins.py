@@ -8,12 +8,12 @@ from artifactstore.hub.listing import list_files
 from artifactstore.hub.remote import Remote
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
-from manifests.errors import BadInputError
+from manifests.errors import ArtstoreError
 
 
 def can_be_fetched_again(store: ArtifactStore, artifact: Artifact) -> bool:
     for origin in artifact.origins:
-        with suppress(BadInputError):
+        with suppress(ArtstoreError):  # when in doubt, it is sent
             address = Address.parse(origin)
             there = list_files(Remote(address), address) if address.pinned else {}
             if all(

@@ -1,31 +1,29 @@
 """One file on its way to the Hub."""
 
-import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-from manifests.digest import Digest, digest_of, from_hex
+from artifactstore.store.disk import read_file
+from artifactstore.store.hashing import hash_file
+from manifests.digest import Digest, digest_of
 from manifests.errors import IntegrityError
 
 
-@dataclass(frozen=True)
-class Parcel:
+class Parcel(NamedTuple):
     path: str  # in the repo
     size: int
     digest: Digest
-    source: Path | bytes
+    source: str | bytes  # a blob's file, or a record itself
     owner: str  # what it is part of, in words
 
     def read(self) -> bytes:
-        content = self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+        content = self.source if isinstance(self.source, bytes) else read_file(self.source)
         self.require(digest_of(content))
         return content
 
     def require_intact(self) -> None:
-        if isinstance(self.source, Path):
-            with self.source.open("rb") as file:
-                self.require(from_hex(hashlib.file_digest(file, "sha256").hexdigest()))
+        if isinstance(self.source, str):
+            self.require(hash_file(self.source))
 
     def require(self, found: Digest) -> None:
         if found != self.digest:

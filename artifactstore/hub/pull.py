@@ -26,7 +26,7 @@ from manifests.artifact import Kind, Manifest, Note
 from manifests.attestation import Envelope
 from manifests.codec import encode
 from manifests.digest import Digest, digest_of, short
-from manifests.errors import IntegrityError
+from manifests.errors import ArtstoreError, IntegrityError
 from manifests.references import references
 from manifests.spec import SpecDocument
 
@@ -191,6 +191,14 @@ def _from_its_origin(store: ArtifactStore, artifact: Artifact) -> Artifact:
     """A backup leaves out what a pinned commit still holds."""
     if not artifact.only_named or not artifact.origins:
         return artifact
-    paths = {entry.path for entry in artifact.manifest.files}
-    fetch(store, artifact.origins[0], lambda listed: [path for path in listed if path in paths])
-    return store.admit(artifact.manifest, artifact.notes)
+    paths, failures = {entry.path for entry in artifact.manifest.files}, []
+    for origin in artifact.origins:
+        try:
+            fetch(store, origin, lambda listed: [path for path in listed if path in paths])
+            return store.admit(artifact.manifest, artifact.notes)
+        except ArtstoreError as error:
+            failures.append(error.message)
+    raise ArtstoreError(
+        f"The files of {short(artifact.digest)} were left to their origin, which failed: {'; '.join(failures)}",
+        hint="All that the repo itself holds was pulled. Pull again, or add those files from another copy.",
+    )

@@ -10,8 +10,8 @@ from artifactstore.hub.layout import artifact_folder
 from artifactstore.hub.parcel import Parcel, size_of
 from artifactstore.hub.remote import Remote
 from artifactstore.text import count
-from manifests.codec import Record, fingerprint
-from manifests.digest import Digest, short
+from manifests.codec import Record
+from manifests.digest import Digest, digest_of, short
 from manifests.errors import BadInputError, IntegrityError
 
 RECEIPTS = "receipts"
@@ -39,10 +39,13 @@ class Receipt(Record, frozen=True):
     artifacts: list[PushedArtifact]
     files: list[ConfirmedFile]
 
+    def to_bytes(self) -> bytes:
+        return msgspec.json.encode(self)
+
     @property
     def path(self) -> str:
         """Where the store keeps it."""
-        return f"{RECEIPTS}/{self.verified.replace(':', '')}-{short(fingerprint([self.address, self.artifacts]))}.json"
+        return f"{RECEIPTS}/{self.verified.replace(':', '')}-{short(digest_of(self.to_bytes()))}.json"
 
 
 class OnlyHere(msgspec.Struct, frozen=True):
@@ -93,8 +96,7 @@ def push(cargo: Cargo, to: str, *, public: bool = False, deep: bool = False) -> 
     ]
     files = [ConfirmedFile(parcel.path, parcel.size, parcel.digest, confirmed[parcel.path]) for parcel in parcels]
     receipt = Receipt(str(address.at(commit)), commit, timestamp(), len(absent), size_of(absent), artifacts, files)
-    # The general canonical encoder would take longer than verifying, and nothing hashes a receipt.
-    store.publish({receipt.path: msgspec.json.encode(receipt)})
+    store.publish({receipt.path: receipt.to_bytes()})
     return receipt
 
 

@@ -3,10 +3,8 @@
 Nothing here checks content. The callers hash what they read.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from functools import cached_property
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
@@ -19,13 +17,12 @@ from artifactstore.hub import xet
 from artifactstore.hub.address import Address
 from artifactstore.hub.hashes import RemoteFile, uses_xet
 from artifactstore.hub.retries import FAILURES, NoSuchPathError, NotOnHubError, NotYetError, Patience, timeout
+from artifactstore.hub.threads import side_by_side, stop_if_abandoned
 from manifests.errors import ArtstoreError, IntegrityError
 
 PATHS_A_REQUEST = 1_000
-CONNECTIONS = 8
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -96,6 +93,7 @@ class Remote:
         while done < file.size:
             try:
                 for piece in self._transfer(commit, file, done):
+                    stop_if_abandoned()
                     done, failures = done + len(piece), 0
                     if done > file.size:
                         raise IntegrityError(f"The Hub sent more of {file.path} than the {file.size:,} bytes it lists")
@@ -141,15 +139,3 @@ class Remote:
             raise ArtstoreError(
                 f"The answer about {self.address} is not the Hub's: {error}", hint="Check any proxy and HF_ENDPOINT."
             ) from None
-
-
-def side_by_side(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Map over a few connections, dropping what has not started once one fails or the user interrupts."""
-    if len(items) < 2:
-        return [action(item) for item in items]
-    pool = ThreadPoolExecutor(CONNECTIONS)
-    try:
-        futures = [pool.submit(copy_context().run, action, item) for item in items]
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from artifactstore.hub.hashes import RemoteFile
 from artifactstore.hub.layout import RECORDS, NameRecord, RecordKind, RecordPath, name_digest
-from artifactstore.hub.remote import Remote, side_by_side
+from artifactstore.hub.remote import Remote
 from artifactstore.hub.retries import NotOnHubError
+from artifactstore.hub.threads import side_by_side
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.names import is_name
 from artifactstore.store.specs import find_spec

@@ -4,6 +4,7 @@ The Hub overwrites, and has no create-only flag. So each commit names as its par
 seen to be free, and after any doubt the paths are looked up again.
 """
 
+import time
 from collections.abc import Sequence
 
 from huggingface_hub import CommitOperationAdd, HfApi
@@ -17,7 +18,8 @@ from artifactstore.hub.staging import stage
 from artifactstore.progress import track
 from artifactstore.text import count
 
-FILES_A_COMMIT = 256
+FILES_A_COMMIT = 256  # at first; the Hub limits both the time of a commit and the commits in an hour
+QUICK_COMMIT_SECONDS = 15
 BYTES_A_COMMIT = 16 * 2**30  # what a push that is cut off may have to send again
 INLINE_BYTES_A_COMMIT = 256 * 2**20  # small files may travel inside the commit, which is built in memory
 LARGEST_INLINE = 10 * 2**20
@@ -55,13 +57,13 @@ class Uploader:
 
     def send(self, commit: str, parcels: Sequence[Parcel]) -> str:
         """Upload parcels whose paths are free at `commit`. Returns a commit that should hold them all."""
-        pending, failures = list(parcels), 0
+        pending, failures, done = list(parcels), 0, 0
         with track("Uploading", size_of(parcels), "bytes") as self._advance:
             while pending:
                 batch = self._next_batch(pending)
                 try:
                     commit = self._commit(commit, batch)
-                    pending, failures = pending[len(batch) :], 0
+                    pending, failures, done = pending[len(batch) :], 0, done + size_of(batch)
                 except FAILURES as error:
                     failures += 1
                     self._back_off(error, failures)
@@ -69,7 +71,8 @@ class Uploader:
                     commit = self._remote.head().sha
                     there = self._confirmer.confirm(commit, pending)
                     pending = [parcel for parcel in pending if parcel.path not in there]
-                self._show(size_of(parcels) - size_of(pending) - self._shown)
+                    done = size_of(parcels) - size_of(pending)
+                self._show(done - self._shown)
         return commit
 
     def _show(self, amount: int) -> None:
@@ -95,12 +98,15 @@ class Uploader:
 
     def _commit(self, parent: str, batch: Sequence[Parcel]) -> str:
         if new := [parcel for parcel in batch if parcel.path not in self._staged]:
-            operations, xet_hashes = stage(self._remote, self._api, new, self._show)
-            self._staged |= operations
-            self._confirmer.xet_hashes |= xet_hashes
+            staged, digests = stage(self._remote, parent, new, self._show)
+            self._staged |= staged
+            self._confirmer.digests |= digests
         message = f"Add {count(len(batch), 'file')} with artstore"
         additions = [self._staged[parcel.path] for parcel in batch]
+        began = time.monotonic()
         commit = self._create_commit(self._with_zarr_rule(parent, batch), additions, message)
+        if time.monotonic() - began < QUICK_COMMIT_SECONDS:
+            self._files_a_commit = min(2 * self._files_a_commit, 4 * FILES_A_COMMIT)
         self._staged.clear()
         return commit
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import constants
@@ -36,13 +35,13 @@ def open_session() -> Any:
     )
 
 
-def send(access: dict[str, Any], sources: Sequence[Path | bytes], advance: Advance) -> list[Sent]:
+def send(access: dict[str, Any], sources: Sequence[str | bytes], advance: Advance) -> list[Sent]:
     session = open_session()
     upload = session.new_upload_commit(**access)
 
     def transfer() -> list[Sent]:
         started = [
-            upload.start_upload_bytes(source) if isinstance(source, bytes) else upload.start_upload_file(str(source))
+            upload.start_upload_bytes(source) if isinstance(source, bytes) else upload.start_upload_file(source)
             for source in sources
         ]
         upload.wait_to_finish()

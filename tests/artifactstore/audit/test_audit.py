@@ -3,6 +3,8 @@
 import base64
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import msgspec
@@ -193,6 +195,12 @@ def test_removing_a_key_leaves_old_results_valid(chain):
         Trust(chain.store).remove(key.public.fingerprint)
 
     assert chain.store.audit(chain.document)
+
+
+def test_an_audit_never_loads_the_hub_client(chain):
+    script = f"import sys, artifactstore; artifactstore.Store().audit('{chain.result.digest}'); print(*sys.modules)"
+
+    assert b"huggingface_hub" not in subprocess.check_output([sys.executable, "-c", script])
 
 
 def test_only_results_are_audited(chain):

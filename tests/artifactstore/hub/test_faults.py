@@ -13,7 +13,7 @@ from manifests.digest import digest_of
 from tests.support.cli import ARTSTORE
 from tests.support.hub import faults
 from tests.support.hub.repo import Repo
-from tests.support.stored import add_files
+from tests.support.stored import add_files, contents
 
 REPO = "lab/backup"
 TO = f"hf://{REPO}"
@@ -200,18 +200,35 @@ def test_a_push_that_is_cut_off_has_no_manifest_without_its_files_and_resumes(hu
         assert not has_manifest or all(path_of(model, name) in tree for name in model_files)
 
 
-@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_an_interrupt_during_a_xet_upload_ends_it(hub, with_xet, model, stop, code):
+def interrupt(hub, route, stop, *arguments):
+    """Signal a command while its request to `route` hangs."""
     arrived = threading.Event()
-    hub.inject("put_xorb", lambda handle: (arrived.set(), faults.stall(3_600)(handle))[-1])
-    pushing = subprocess.Popen([ARTSTORE, "push", "model", TO], stderr=subprocess.PIPE, text=True)
+    hub.inject(route, lambda handle: (arrived.set(), faults.stall(3_600)(handle))[-1])
+    command = subprocess.Popen([ARTSTORE, *arguments], stderr=subprocess.PIPE, text=True)
     assert arrived.wait(60)
+    command.send_signal(stop)
+    assert "Traceback" not in command.communicate(timeout=60)[1]
+    assert command.returncode == 128 + stop
 
-    pushing.send_signal(stop)
 
-    assert "Traceback" not in pushing.communicate(timeout=60)[1]
-    assert pushing.returncode == code
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_hanging_transfer_and_the_command_then_resumes(hub, with_xet, model, model_files, stop):
+    interrupt(hub, "put_xorb", stop, "push", "model", TO)
     assert_truly_there(hub, with_xet.json("push", "model", TO))
+
+    interrupt(hub, "get_xorb", stop, "pull", TO, "--store", "new")
+    assert not Store("new").ls()
+    with_xet("pull", TO, "--store", "new")
+    assert contents(Store("new").resolve("model")) == model_files
+
+
+def test_a_stalled_download_is_given_up_on(hub, run, model, model_files):
+    run("push", "model", TO)
+    hub.inject("get_xorb" if run.xet else "download", faults.stall(3_600))
+
+    run("pull", TO, "--store", "new", settings={"retries.SILENCE_SECONDS": 1})
+
+    assert contents(Store("new").resolve("model")) == model_files
 
 
 def test_two_writers_at_once_both_end_verified(hub, run, model_files):

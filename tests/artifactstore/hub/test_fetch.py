@@ -125,6 +125,14 @@ def test_what_does_not_exist_is_bad_input(hub, with_xet, address, words):
     assert words in with_xet("add", f"hf://{address}", code=2).stderr
 
 
+def test_a_gated_repo_says_so_though_it_hides_its_hashes(hub, with_xet, model_files):
+    hub.write("lab/model", model_files)
+    hub.repos["lab/model"].files["weights.bin"].sha256 = "*" * 64
+    hub.inject("resolve", faults.refuse(403, headers={"X-Error-Code": "GatedRepo"}))
+
+    assert "Accept its terms" in with_xet("add", "hf://lab/model/weights.bin", code=2).stderr
+
+
 def test_without_a_network_the_error_is_plain(hub, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

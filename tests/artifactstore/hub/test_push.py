@@ -159,6 +159,7 @@ def test_a_backup_leaves_out_what_a_pinned_commit_still_holds(hub, run, store):
     assert contents(Store("new").resolve("base")) == files
 
     del hub.repos["lab/base"]
+    assert "left to their origin" in run("pull", TO, "--store", "late", code=1).stderr
     assert "files base" in run("push", "--check", TO, code=1).stdout
     assert len(run.json("push", "--all", TO)["artifacts"]) == 1
 

@@ -68,6 +68,8 @@ def test_a_result_survives_the_loss_of_its_store(hub, run, lab, finished, key):
     assert not any(each["hashed"] for each in audit["inputs"])
     assert "does not trust" in run("audit", "spec.json", code=4).stderr
     run("verify")
+    assert lab.store.prepare().document.digest == finished.result.spec
+    assert all(each.hashed for each in lab.store.audit("spec.json").inputs)
 
 
 def test_inputs_travel_only_when_asked_for(hub, with_xet, lab, finished, key):
@@ -119,6 +121,10 @@ def test_a_pulled_result_counts_as_ones_own_only_once_its_signers_are_trusted(hu
         with pytest.raises(NotApprovedError):
             lab.store.result(finished.artifact.digest)
         Trust(lab.store).add(key, [role])
+    Trust(lab.store).set_separate(True)
+    with pytest.raises(NotApprovedError):
+        lab.store.result("spec.json")
+    Trust(lab.store).set_separate(False)
 
     assert lab.store.eval("spec.json") == finished
     assert len(lab.traced()) == 4
