@@ -4,6 +4,7 @@ transformers would warn and carry on with random weights. No pickle, remote code
 """
 
 import json
+import os
 import re
 import sys
 import types
@@ -12,6 +13,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -74,6 +76,21 @@ def explained(what: str, hint: str) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
+@contextmanager
+def no_hub_kernels() -> Iterator[None]:
+    """Some of transformers' models fetch and import a kernel from the Hub as they are imported, built or first run.
+
+    The setting covers most of them, and GPT-Neo asks `kernels` directly.
+    """
+    setting = os.environ.get("USE_HUB_KERNELS", "YES")
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        with patch("kernels.get_kernel", side_effect=ImportError("A kernel from the Hub is remote code")):
+            yield
+    finally:
+        os.environ["USE_HUB_KERNELS"] = setting
+
+
 def require_match(what: str, hint: str, **faults: Collection[str]) -> None:
     """Refuse, naming the tensors under each kind of fault."""
     lines = []
@@ -92,7 +109,7 @@ def _misshapen(name: str, found: Collection[int], wanted: Collection[int]) -> st
 def load_pretrained(folder: Path, dtype: torch.dtype, device: str) -> Any:
     """On the device "meta", only the files' headers are read."""
     hint = "Check that config.json belongs to these weights, and that they are a causal language model's."
-    with explained("transformers cannot load the checkpoint", hint), open_tensors(folder) as tensors:
+    with explained("transformers cannot load the checkpoint", hint), no_hub_kernels(), open_tensors(folder) as tensors:
         if device == "meta":
             tensors = {name: torch.empty(tensor.get_shape(), device="meta") for name, tensor in tensors.items()}
         config = _causal_config(folder)

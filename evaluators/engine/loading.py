@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from artifactstore.plugin import ModelFiles
 from evaluators.engine.adapters import Attached
-from evaluators.engine.checkpoint import context_of, explained, load_pretrained, load_with
+from evaluators.engine.checkpoint import context_of, explained, load_pretrained, load_with, no_hub_kernels
 from evaluators.engine.devices import keep_memory_flat, sizes_for
 from evaluators.engine.model import Model
 from evaluators.engine.params import Dtype
@@ -90,7 +90,8 @@ def load_models(models: Sequence[ModelFiles], dtype: Dtype, device: str) -> list
     _held.clear()
     if dropped:
         gc.collect()  # a model is full of cycles, and its memory is needed now
-    bases = [kept.get(slot) or _Base(files, dtype, device) for slot, files in enumerate(models)]
-    loaded = [base.become(files) for base, files in zip(bases, models, strict=True)]
+    with no_hub_kernels():
+        bases = [kept.get(slot) or _Base(files, dtype, device) for slot, files in enumerate(models)]
+        loaded = [base.become(files) for base, files in zip(bases, models, strict=True)]
     _held.extend(bases)
     return loaded

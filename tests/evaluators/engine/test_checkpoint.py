@@ -173,3 +173,13 @@ def test_a_loader_that_does_not_fit_is_refused(tmp_path, old, new, message):
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
     with pytest.raises(BadInputError, match="not causal"):
         engine_scores(own_architecture(tmp_path, both_ways=True)[1], ROWS)
+
+
+def test_no_kernel_is_fetched_for_a_model_that_asks_for_one_as_it_is_imported(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("kernels.get_kernel", lambda name, **options: asked.append(name))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neo"}))
+
+    with pytest.raises(BadInputError, match="missing tensors"):
+        survey([model_files(tmp_path)], "float32")
+    assert asked == []
