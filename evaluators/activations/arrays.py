@@ -17,7 +17,7 @@ import zarr
 
 from evaluators.activations.chunks import Array
 
-SHARD_BYTES = 32 * 2**20
+SHARD_BYTES = 16 * 2**20
 BLOCK_BYTES = 2**20  # the most that a reader must fetch to get one value
 # Tells xarray which arrays label a dimension's lines.
 _COORDINATES = {"row": "id group", "token": "token_ids"}

@@ -30,7 +30,8 @@ def extract(chunk: Chunk, params: Params) -> pa.Table:
     modules = list(sites.values())
     measured = measure([model], pieces, lambda batch: _pooled(batch, model, modules, params.pools), chunk.advance)
     states = {pool: _saved(found, params.save_as) for pool, found in zip(params.pools, measured.outputs, strict=True)}
-    return pack(chunk.table, states, Facts(list(sites), measured.outputs[0].shape[2], measured.path))
+    path = measured.path.removesuffix(f", {model.head.description}")  # which never ran
+    return pack(chunk.table, states, Facts(list(sites), measured.outputs[0].shape[2], path))
 
 
 def _piece(row: TokenRow, pools: tuple[Pool, ...]) -> Piece:
@@ -50,7 +51,7 @@ def _pooled(batch: Batch, model: Model, modules: Sequence[nn.Module], pools: Seq
 
     layers = batch.tap(model, modules, means)
     one_width([layer.shape[1] for layer in layers])
-    return torch.stack(layers, dim=1).split([len(each) for each in sizes])
+    return torch.split(torch.stack(layers, dim=1), [len(each) for each in sizes])
 
 
 def _bags(batch: Batch, pool: Pool) -> tuple[Ints, Ints]:

@@ -34,6 +34,11 @@ class Params(TextParams, frozen=True, kw_only=True):
     ] = "float32"
 
     @property
+    def listed_layers(self) -> tuple[Layer, ...]:
+        """Empty for all the blocks."""
+        return () if self.layers == "all" else ("final",) if self.layers == "final" else self.layers
+
+    @property
     def pools(self) -> tuple[Pool, ...]:
         return (self.pool,) if isinstance(self.pool, str) else tuple(dict.fromkeys(self.pool))
 

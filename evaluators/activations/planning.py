@@ -20,7 +20,9 @@ from manifests.digest import Digest
 from manifests.errors import BadInputError
 from manifests.spec import Cell, Tokens
 
-CHUNK_BYTES = 32 * 2**20  # of a chunk's states in float32, unless one row gives more
+CHUNK_BYTES = 16 * 2**20  # of a chunk's states in float32, unless one row gives more
+METADATA_BYTES = 32 * 2**10  # about, for each cell
+_LABEL_BYTES = 64  # about, for each row
 _FLOAT32 = 4
 
 
@@ -89,7 +91,9 @@ def _output_bytes(planned: Cell, groups: int, shape: Shape, params: Params) -> i
     vectors = _vectors(planned.tokens, params)
     means = groups * sum(pool != "tokens" for pool in params.pools)
     states = (vectors + means) * shape.width * np.dtype(params.save_as).itemsize
-    return shape.layers * (states + vectors * 2 * _FLOAT32)  # with each vector's norm and cosine
+    shifts = vectors * 2 * _FLOAT32
+    token_ids = planned.tokens.tokens * _FLOAT32 if "tokens" in params.pools else 0
+    return shape.layers * (states + shifts) + token_ids + planned.tokens.rows * _LABEL_BYTES + METADATA_BYTES
 
 
 def _gateable(cells: list[Cell], params: Params) -> list[str]:
@@ -100,7 +104,7 @@ def _gateable(cells: list[Cell], params: Params) -> list[str]:
 
 def _notes(shapes: Mapping[str, Shape], unlike: list[str], params: Params) -> list[str]:
     first = next(iter(shapes.values()))
-    notes = [f"It saves {', '.join(params.pools)} of {params.site} in {count(first.layers, 'layer')}."]
+    notes = [f"The baseline gives {count(first.layers, 'layer')} of {first.width:,} numbers for each pooled state."]
     if "tokens" in params.pools:
         notes.append("The result will hold the rows' token ids.")
     if unlike:

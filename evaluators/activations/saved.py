@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +24,16 @@ class Saved:
         self, finished: FinishedCell, group: zarr.Group, params: Params, baseline: "Saved | None", work: Path
     ) -> None:
         self.cell, self.group, self._params = finished.cell, group, params
-        outputs = finished.outputs()
-        first = next(outputs)
-        self.facts = Facts.of(first)
+        self.facts = Facts.of(next(finished.outputs()))
         self._paths: set[str] = set()
         self._shape = {"layer": len(self.facts.layers), "hidden": self.facts.width}
         self._baseline = baseline if baseline and self.is_shaped_like(baseline) else None
         self.shifts = self._shifts(self._baseline) if self._baseline else {}
         with ExitStack() as files:
             shape = (len(self.facts.layers), self.facts.width)
-            sums = {pool: files.enter_context(GroupSums(work, shape)) for pool in params.pools if pool != "tokens"}
-            self.labels = self._write_states(chain([first], outputs), sums)
+            by_row: list[Pool] = [pool for pool in params.pools if pool != "tokens"]
+            sums = {pool: files.enter_context(GroupSums(work, shape)) for pool in by_row}
+            self.labels = self._write_states(finished.outputs(), sums)
             self._write_means(sums)
         self._write_labels()
 

@@ -56,9 +56,9 @@ def _traced(outline: Any, modules: list[nn.Module]) -> Shape:
 
 
 def _from_tensors(files: ModelFiles, params: Params) -> Shape:
-    if params.layers == "final" or (params.layers != "all" and "final" in params.layers):
+    if "final" in params.listed_layers:
         require_final(params.site, known=False)
     with open_tensors(files.checkpoint) as tensors:
         depth = len({found[0] for name in tensors if (found := re.search(r"\.\d+\.", name))})
         sizes = Counter(size for tensor in tensors.values() for size in tensor.get_shape())
-    return Shape(max(depth, 1) if params.layers == "all" else len(params.layers), sizes.most_common(1)[0][0], False)
+    return Shape(len(params.listed_layers) or depth or 1, sizes.most_common(1)[0][0], exact=False)

@@ -37,7 +37,7 @@ class Shift:
         self._cosines.append(measures[:, 2])
         by_row = np.add.reduceat(measures, np.cumsum(per_row) - per_row) / per_row[:, None, None]
         # A state of length zero has no direction, so its row counts as little as one with no partner.
-        sound = np.isfinite(by_row).all(axis=(1, 2))
+        sound = np.isfinite(by_row.sum(axis=(1, 2)))
         self._layer_totals += by_row[sound].sum(axis=0)
         self.paired_rows += int(sound.sum())
         self._row_means.append(np.where(sound[:, None], by_row.mean(axis=2), np.nan))

@@ -31,12 +31,12 @@ def find_sites(model: nn.Module, params: Params) -> dict[str, nn.Module]:
         if params.site not in everything:
             hint = suggest(params.site, {*PARTS, *in_blocks, *_outside(everything, blocks)} - {""})
             raise BadInputError(f"it has no module `{params.site}`", hint)
-        if params.layers != "all":
+        if params.listed_layers:
             raise BadInputError(f"`{params.site}` is one module, not a part of each block", hint="Remove `layers`.")
         return {params.site: everything[params.site]}
     if not blocks:
         raise BadInputError("it has no list of blocks", hint="Set `site` to the full name of a module.")
-    layers = {"all": range(len(blocks)), "final": ["final"]}.get(str(params.layers), params.layers)
+    layers = params.listed_layers or range(len(blocks))
     return {
         str(layer): _part(blocks, layer, params.site) if isinstance(layer, int) else _final(model, params.site)
         for layer in layers

@@ -22,6 +22,8 @@ ARRAYS = "activations.zarr"
 
 
 def summarise_states(finished: Finished, params: Params) -> Summary:
+    # Each of zarr's threads would keep the memory of the shards that it has handled.
+    zarr.config.set({"threading.max_workers": 1})
     root = zarr.create_group(finished.folder / ARRAYS, attributes={"site": params.site})
     metrics, comparisons = {}, []
     views: list[AnyView] = []

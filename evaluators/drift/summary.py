@@ -26,7 +26,8 @@ def summarise_drift(finished: Finished, params: Params) -> Summary:
     views: list[AnyView] = []
     with RowsFile(finished.folder) as rows_file:
         for number, (name, cells) in enumerate(by_slice(finished).items()):
-            estimates, counts, examples = {}, {}, []
+            counts: dict[str, npt.NDArray[np.int64]] = {}
+            estimates, examples = {}, []
             for each in cells:
                 drifted, model = Drifted(each, params), each.cell.models[0]
                 rows_file.write(each.cell, drifted.table)
@@ -55,8 +56,8 @@ def _verdict(
             if params.logprobs
             else f"{policy}'s KL from {reference} is {amount}, and they agree on the likeliest token "
             f"{metrics['top1_agreement']:.1%} of the time.",
-            f"Of {count(metrics['rows'], 'row')}, a log-ratio of ±{params.max_log_ratio:g} is passed by "
-            f"{metrics['rows_past_limit']:,}, and the effective sample size is {metrics['ess']:,.1f}.",
+            f"The log-ratio is past ±{params.max_log_ratio:g} in {metrics['rows_past_limit']:,} of "
+            f"{count(metrics['rows'], 'row')}, and the effective sample size is {metrics['ess']:,.1f}.",
         ]
     if params.reward:
         words.append(

@@ -104,7 +104,8 @@ def test_a_site_is_its_modules_output_and_its_size_is_known_in_advance(store, sh
         reference.requires_grad_(False)(torch.tensor(row.tokens[None]).long())
     expected = torch.cat([(each[0] if isinstance(each, tuple) else each).flatten(0, -2) for each in outputs]).numpy()
     assert_close(opened(outcome, "m").tokens.values[:, 0], expected)
-    assert outcome.spec.output_bytes == approx(expected.nbytes, rel=0.1)
+    with_ids_and_shifts = expected.nbytes + 3 * 4 * len(expected)
+    assert outcome.spec.output_bytes - planning.METADATA_BYTES == approx(with_ids_and_shifts, rel=0.01)
 
 
 def test_nothing_runs_after_the_last_layer_and_a_shared_prompt_runs_once():
@@ -216,7 +217,7 @@ def test_a_loaders_model_is_read_at_its_blocks(store):
 
     states = opened(outcome, "m").answer_mean.values
     assert_close(states, pooled(reference_model("m"), outcome.token_rows["m"], "answer_mean")[:, :2])
-    assert states.nbytes < outcome.spec.output_bytes < 2 * states.nbytes
+    assert states.nbytes < outcome.spec.output_bytes - planning.METADATA_BYTES < 2 * states.nbytes
 
 
 def test_chunks_are_cut_by_the_size_of_their_output(store, monkeypatch):
