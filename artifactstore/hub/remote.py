@@ -16,7 +16,15 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from artifactstore.hub import xet
 from artifactstore.hub.address import Address
 from artifactstore.hub.hashes import RemoteFile, uses_xet
-from artifactstore.hub.retries import FAILURES, NoSuchPathError, NotOnHubError, NotYetError, Patience, timeout
+from artifactstore.hub.retries import (
+    FAILURES,
+    NoSuchPathError,
+    NotOnHubError,
+    NotYetError,
+    Patience,
+    TooLargeError,
+    timeout,
+)
 from artifactstore.hub.threads import side_by_side, stop_if_abandoned
 from manifests.errors import ArtstoreError, IntegrityError
 
@@ -70,11 +78,17 @@ class Remote:
     def look_up(self, commit: str, paths: Sequence[str]) -> dict[str, RemoteFile]:
         """Whichever of exactly these paths exist, so that the cost does not grow with the repo."""
 
-        def ask(start: int) -> list[RemoteFile]:
-            form = {"paths": list(paths[start : start + PATHS_A_REQUEST])}
-            return self._parse(self._ask("POST", f"{self._api}/paths-info/{commit}", data=form), list[RemoteFile])
+        def ask(some: Sequence[str]) -> list[RemoteFile]:
+            try:
+                reply = self._ask("POST", f"{self._api}/paths-info/{commit}", data={"paths": list(some)})
+            except TooLargeError:
+                if len(some) == 1:
+                    raise
+                return ask(some[::2]) + ask(some[1::2])
+            return self._parse(reply, list[RemoteFile])
 
-        pages = side_by_side(ask, range(0, len(paths), PATHS_A_REQUEST))
+        starts = range(0, len(paths), PATHS_A_REQUEST)
+        pages = side_by_side(ask, [paths[start : start + PATHS_A_REQUEST] for start in starts])
         return {file.path: file for page in pages for file in page}
 
     def preupload(self, question: dict[str, Any], answer: type[T]) -> T:

@@ -36,6 +36,10 @@ class NoSuchPathError(NotOnHubError):
     """The repo and the revision exist, and the path does not."""
 
 
+class TooLargeError(ArtstoreError):
+    """The Hub refused a request for its size."""
+
+
 class NotYetError(ConnectionError):
     """The Hub gave an answer that should change shortly, such as a head that lags."""
 
@@ -102,7 +106,8 @@ class Patience:
                 hint = "Check the network, any proxy and HF_ENDPOINT."
                 return ArtstoreError(f"Cannot reach the Hub for {self.address}: {_summary(error)}", hint=hint)
         hint = "Run the command again; what is finished is kept." if _may_pass(error) else "Put that right, then retry."
-        return ArtstoreError(f"A request to {self.address} failed: {_summary(error)}", hint=hint)
+        kind = TooLargeError if status_of(error) == 413 else ArtstoreError
+        return kind(f"A request to {self.address} failed: {_summary(error)}", hint=hint)
 
 
 def status_of(error: BaseException) -> int | None:

@@ -25,6 +25,7 @@ PASSING = {
     "412": ("commit", faults.refuse(412)),
     "429 quota": ("preupload", faults.quota_used_up(0)),
     "429 quota at look-up": ("paths_info", faults.quota_used_up(0)),
+    "413": ("paths_info", faults.refuse(413)),
     "504 before": ("commit", faults.gateway_timeout),
     "504 after": ("commit", faults.gateway_timeout_after_applying),
     "503 at the head": ("head", faults.refuse(503)),
