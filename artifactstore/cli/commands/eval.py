@@ -39,6 +39,7 @@ def _gpu_numbers(context: click.Context, option: click.Parameter, value: str | N
 @pass_app
 def command(
     app: App,
+    /,
     spec: str | None,
     worker: bool,
     watch: bool,
