@@ -60,7 +60,10 @@ class Sampler:
     stop: Collection[int]
 
     def complete(self, model: Model, completions: Sequence[Completion], advance: Advance) -> str:
-        """Finish them all, and say which paths ran. When memory runs out, go on with batches of half the size."""
+        """Finish them all, and say which paths ran. After each step, `advance` hears how many it finished.
+
+        When memory runs out, go on with batches of half the size.
+        """
         name, decoder = choose_decoder(model, completions)
         slots = SLOTS[model.device.type]
         while unfinished := [each for each in completions if not each.finished]:
@@ -79,7 +82,7 @@ class Sampler:
             drawn = self.draw(model.head.logits(states), [each.uniform for each in active])
             for each, (token, logprob, model_logprob) in zip(active, drawn.tolist(), strict=True):
                 each.append(int(token), logprob, model_logprob, stops=int(token) in self.stop)
-            advance(len(active))
+            advance(sum(each.finished for each in active))
 
     def draw(self, logits: Tensor, uniforms: Sequence[float]) -> Tensor:
         """[rows, 3]: each token, and its log-probability as drawn and by the model. `logits` is overwritten."""

@@ -6,6 +6,7 @@ import msgspec
 import pyarrow as pa
 
 from artifactstore.plugin import Chunk
+from artifactstore.progress import Advance
 from artifactstore.slices.tokenizer import Tokenizers
 from evaluators.generate.params import Params
 from evaluators.generate.requests import Request
@@ -36,7 +37,7 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
         (model,) = load_models(chunk.models, params.dtype, chunk.device)
         tokenizer = (found := Tokenizers().of(chunk.models[0])) and found.library
         sampler = Sampler(params.temperature, params.top_p, stop_tokens(chunk.models[0], tokenizer, params.stop))
-        path = sampler.complete(model, list(drawn.values()), chunk.advance)
+        path = sampler.complete(model, list(drawn.values()), _progress(chunk, len(drawn)))
     records = [
         Skip(**request.slot(sample), reason=request.skip)
         if request.skip
@@ -45,6 +46,18 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
     ]
     columns = [[isinstance(each, Skip) for each in records], [msgspec.json.encode(each) for each in records]]
     return pa.table(columns, _SCHEMA.with_metadata({_PATH: path}))
+
+
+def _progress(chunk: Chunk, samples: int) -> Advance:
+    """A run's progress is counted in its tables' tokens, so each finished sample stands for a share of the chunk's."""
+    tokens, done = sum(len(row.tokens) for row in chunk.rows), 0
+
+    def advance(finished: int) -> None:
+        nonlocal done
+        before, done = done, done + finished
+        chunk.advance(done * tokens // samples - before * tokens // samples)
+
+    return advance
 
 
 def _sample(request: Request, sample: int, completion: "Completion", tokenizer: Any, params: Params) -> Sample:

@@ -9,7 +9,7 @@ from manifests.result import RESULT_FILE, CellResult, Result
 from manifests.run import Environment
 from tests.support.in_process import Outcome, evaluated
 from tests.support.slices import write_jsonl
-from tests.support.tiny_models import VOCABULARY
+from tests.support.tiny_models import VOCABULARY, save_model
 
 STOPS = list(range(5, VOCABULARY, 12))  # so that a random model's samples vary in length
 PROMPTS = [{"id": f"q{number}", "prompt": f"What is {number} and {number}?"} for number in range(4)]
@@ -31,6 +31,10 @@ class Drawn:
             feedback = "" if names & set(silent) else f"not {each['id']}.{each['sample']}"
             lines.append(line | {"accepted": bool(names & set(accepted)), "feedback": feedback})
         return {"source": self.source, "verdicts": write_jsonl(file, lines)}
+
+
+def two_models(folder):
+    return {name: save_model(folder / name, "gpt2", seed) for seed, name in enumerate(("baseline", "other"))}
 
 
 def draw(store, models, rows=PROMPTS, *, dropped=(), **params):

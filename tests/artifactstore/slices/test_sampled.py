@@ -6,7 +6,7 @@ import pytest
 
 from manifests.errors import BadInputError
 from tests.support.in_process import evaluated, write_recipe
-from tests.support.sampling import PROMPTS, draw
+from tests.support.sampling import PROMPTS, draw, two_models
 from tests.support.slices import make_slice, refusal, slice_rows, write_jsonl
 from tests.support.tiny_models import save_model, tiny_tokenizer
 
@@ -15,8 +15,7 @@ RETRY = "{{ prompt }}|{{ feedback }}|{{ round }}"
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    return {name: save_model(folder / name, "gpt2", seed) for seed, name in enumerate(("baseline", "other"))}
+    return two_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture

@@ -113,16 +113,16 @@ def test_longrope_is_not_cached_past_its_original_context(tmp_path, monkeypatch)
 def test_a_prompt_is_read_once_for_all_its_samples_and_finished_ones_cost_nothing(llama):
     (model,) = load_models([model_files(llama)], "float32", "cpu")
     drawn = [Completion(row, 8, seed) for row in (token_row(0, [1] * 50), token_row(1, [2] * 30)) for seed in range(12)]
-    read, steps = [], []
+    read, finished = [], []
 
     with (
         model.module.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel())),
         model.running(),
     ):
-        Sampler(1.0, 1.0, range(60))._follow(model, decoders.paged(model, drawn, 5), steps.append)
+        Sampler(1.0, 1.0, range(60))._follow(model, decoders.paged(model, drawn, 5), finished.append)
 
-    assert sum(steps) == sum(len(each.ids) for each in drawn)
-    assert sum(read) == 50 + 30 + sum(steps)
+    prefill, *steps = read
+    assert (prefill, sum(steps), sum(finished)) == (50 + 30, sum(len(each.ids) for each in drawn), len(drawn))
     assert set(steps[:-8]) == {5}, "a slot stood empty while samples were waiting"
 
 

@@ -8,16 +8,15 @@ from evaluators.pass_at_k.estimates import pass_at, share
 from evaluators.row_means import RowMeans
 from manifests.errors import BadInputError
 from tests.support.in_process import evaluated
-from tests.support.sampling import PROMPTS, draw
-from tests.support.tiny_models import CONTEXT, save_model
+from tests.support.sampling import PROMPTS, draw, two_models
+from tests.support.tiny_models import CONTEXT
 
 RETRY = {"template": "{{ prompt }} {{ feedback }}"}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    return {name: save_model(folder / name, "gpt2", seed) for seed, name in enumerate(("baseline", "other"))}
+    return two_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture
