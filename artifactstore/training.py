@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from artifactstore.api import Store
-from artifactstore.checkpoints.bind import training_slice
 from artifactstore.checkpoints.finding import find_checkpoint, model_files
+from artifactstore.checkpoints.trained_on import training_slice
 from artifactstore.slices.measure import steps_per_epoch
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.names import require_name

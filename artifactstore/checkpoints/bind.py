@@ -13,10 +13,9 @@ from artifactstore.checkpoints.finding import find_adapter, find_checkpoint, fin
 from artifactstore.checkpoints.names import expand
 from artifactstore.checkpoints.recipe import Expect, ModelRecipe
 from artifactstore.checkpoints.standard import Extras, Standard, Standardiser
-from artifactstore.sources import stored_ref
+from artifactstore.checkpoints.trained_on import TrainingData
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
-from manifests.digest import Digest
 from manifests.errors import BadInputError, suggest
 from manifests.spec import Loader, Model, Weights
 
@@ -46,11 +45,10 @@ class _Base:
     shapes: Shapes
     summary: str
     remarks: Sequence[str]
-    training: set[Digest]
 
 
 class _Binder:
-    """Binds each checkpoint and each training file once, however many adapters share it."""
+    """Binds each checkpoint once, however many adapters share it."""
 
     def __init__(
         self, store: ArtifactStore, recipes: Mapping[str, ModelRecipe], folder: Path, evidence: Mapping[str, Artifact]
@@ -61,13 +59,13 @@ class _Binder:
         self._evidence = evidence
         self._standardiser = Standardiser(store)
         self._bases: dict[str, _Base] = {}
-        self._slices: dict[str, Digest] = {}
+        self._training = TrainingData(store, folder, self._standardiser.catalogue)
 
     def model(self, name: str) -> Model:
         recipe = self._recipes[name]
-        named_base = self._recipes.get(recipe.base or "")
-        base = self._base(named_base or recipe)
-        training = base.training | self._declared(recipe) | self._declared(named_base or recipe)
+        base_recipe = self._recipes.get(recipe.base or "", recipe)
+        base = self._base(base_recipe)
+        training = [self._training.of(base.checkpoint, base_recipe.trained_on if base_recipe.source else ())]
         own, adapter, summary = base.checkpoint, None, base.summary
         parameters = base.checkpoint.facts["parameters"]
         if recipe.adapter:
@@ -75,10 +73,12 @@ class _Binder:
             require_fit(own.config, own.tensors, base.shapes)
             adapter, summary = own.artifact.digest, f"{_adapter_summary(own, recipe.scale)} on {summary}"
             parameters += own.facts["parameters"]
-            training |= self._inherited(own)
+            training.append(self._training.of(own, recipe.trained_on))
         _require_expected(recipe.expect, own, parameters)
         weights = Weights(base.checkpoint.artifact.digest, adapter, recipe.scale, base.loader)
-        return Model(name, weights, "; ".join([summary, *base.remarks]), parameters, tuple(sorted(training)))
+        remarks = [*base.remarks, *(remark for part in training for remark in part.remarks)]
+        trained_on = sorted({piece for part in training for piece in part.slices})
+        return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on))
 
     def _base(self, recipe: ModelRecipe) -> _Base:
         source = recipe.source or recipe.base or ""
@@ -92,7 +92,7 @@ class _Binder:
                 remarks.append("transformers' code in place of its own")
             summary = _checkpoint_summary(checkpoint, loader)
             shapes = base_shapes(checkpoint.tensors)
-            self._bases[key] = _Base(checkpoint, loader, shapes, summary, remarks, self._inherited(checkpoint))
+            self._bases[key] = _Base(checkpoint, loader, shapes, summary, remarks)
         return self._bases[key]
 
     def _extras(self, recipe: ModelRecipe) -> Extras:
@@ -106,28 +106,6 @@ class _Binder:
     def _source_of(self, name_or_source: str) -> str:
         named = self._recipes.get(name_or_source)
         return named.source if named and named.source else name_or_source
-
-    def _inherited(self, weights: Standard) -> set[Digest]:
-        return self._standardiser.catalogue.training_slices([weights.original, weights.artifact])
-
-    def _declared(self, recipe: ModelRecipe) -> set[Digest]:
-        declared = [recipe.trained_on] if isinstance(recipe.trained_on, str) else recipe.trained_on
-        for source in declared:
-            if source not in self._slices:
-                with layout.about("trained_on"):
-                    self._slices[source] = training_slice(self._store, source, self._folder)
-        return {self._slices[source] for source in declared}
-
-
-def training_slice(store: ArtifactStore, source: str, folder: Path) -> Digest:
-    """A stored slice as it is, or any other data sliced with the default options."""
-    ref = stored_ref(source)
-    if ref is not None and (artifact := store.resolve(ref)).kind == "slice":
-        return artifact.digest
-    from artifactstore.slices.bind import bind_slice
-    from artifactstore.slices.recipe import SliceRecipe
-
-    return bind_slice(store, source, SliceRecipe(source), folder).artifact
 
 
 def _require_coherent(recipe: ModelRecipe, recipes: Mapping[str, ModelRecipe], folder: Path) -> None:

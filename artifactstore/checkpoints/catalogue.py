@@ -1,7 +1,7 @@
 """What the store knows about weights, looked up by their blobs, so that it holds however a recipe names them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 from artifactstore.checkpoints import layout
@@ -17,22 +17,11 @@ class Catalogue:
     def __init__(self, store: ArtifactStore) -> None:
         self._store = store
 
-    def training_slices(self, artifacts: Iterable[Artifact]) -> set[Digest]:
-        """The slices among the ancestors of these weights, and of whatever else holds the same weights."""
-        slices: set[Digest] = set()
-        seen: set[Digest] = set()
-        waiting = list(artifacts)
-        while waiting:
-            artifact = waiting.pop()
-            parents = {parent for holder in (artifact, *self._holders(artifact)) for parent in holder.parents}
-            # A pulled artifact may name parents that were never brought here, of which nothing can be known.
-            for parent in filter(None, map(self._known.get, parents - seen)):
-                if any(note.kind == "slice" for note in parent.notes):
-                    slices.add(parent.digest)
-                elif parent.kind not in ("tokens", "result"):
-                    waiting.append(parent)
-            seen |= parents
-        return slices
+    def parents(self, artifact: Artifact) -> list[Artifact]:
+        """Its own parents, and those of whatever else holds the same weights."""
+        parents = {parent for holder in (artifact, *self._holders(artifact)) for parent in holder.parents}
+        # A pulled artifact may name parents that were never brought here, of which nothing can be known.
+        return [self._known[parent] for parent in sorted(parents) if parent in self._known]
 
     def notes_made_from(self, parent: Artifact) -> Iterator[Note]:
         return (note for artifact in self._derived for note in artifact.notes if parent.digest in note.parents)

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 
 from artifactstore.checkpoints import layout
 from artifactstore.checkpoints.recipe import ModelRecipe
-from artifactstore.sources import stored_ref
+from artifactstore.sources import has_wildcard, natural_order, stored_ref
 from manifests.errors import BadInputError
 
 _LONGEST_NAME = 200  # bytes; file systems stop at 255
 _NAME = re.compile(r'(?!__|zarr\.json$)\w[^/\\:*?"<>|]*(?<![. ])')
-_WILDCARD = re.compile(r"[*?[]")
 
 
 def expand(models: Mapping[str, str | ModelRecipe], folder: Path) -> dict[str, ModelRecipe]:
@@ -44,26 +43,20 @@ def _matches(label: str, recipe: ModelRecipe, folder: Path) -> Iterator[tuple[st
     pattern = Path(source).expanduser()
     if "**" in pattern.parts:
         raise BadInputError(f"Model `{label}`: {source} has `**`", hint="Use one `*` for each level, as in sweep/*/*.")
-    paths = [Path(match) for match in sorted(glob.glob(str(pattern), root_dir=folder), key=_natural_order)]
+    paths = [Path(match) for match in sorted(glob.glob(str(pattern), root_dir=folder), key=natural_order)]
     suffixes = layout.WEIGHT_SUFFIXES if key == "source" else ()
     found = [path for path in paths if (folder / path).is_dir() or path.suffix in suffixes]
     if not found:
         raise BadInputError(f"Model `{label}`: {source} matches no model", hint="Paths are relative to the recipe.")
     for path in found:
         parts = (path if (folder / path).is_dir() else path.with_suffix("")).parts
-        varying = [part for part, written in zip(parts, pattern.parts, strict=True) if _WILDCARD.search(written)]
+        varying = [part for part, written in zip(parts, pattern.parts, strict=True) if has_wildcard(written)]
         yield ".".join([label, *varying]), replace(recipe, **{key: os.path.join(".", path)})
 
 
 def _is_glob(source: str, folder: Path) -> bool:
     local = stored_ref(source) is None and not source.startswith("hf://")
-    return local and bool(_WILDCARD.search(source)) and not (folder / Path(source).expanduser()).exists()
-
-
-def _natural_order(path: str) -> tuple[list[str | int], str]:
-    """checkpoint-500 comes before checkpoint-1000."""
-    pieces = re.split(r"(\d+)", path)
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)], path
+    return local and has_wildcard(source) and not (folder / Path(source).expanduser()).exists()
 
 
 def _require_usable(name: str) -> None:

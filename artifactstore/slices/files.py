@@ -12,11 +12,11 @@ from artifactstore import sources
 from artifactstore.slices.readers import READERS
 from artifactstore.slices.readers.base import Reader, SourceFile
 from artifactstore.slices.recipe import RowsRecipe
+from artifactstore.sources import has_wildcard, natural_order
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from manifests.errors import BadInputError, suggest
 
-_WILDCARD = re.compile(r"[*?\[]")
 # What dataset folders hold beside their rows.
 _NOT_ROWS = re.compile(r"(readme|licen[cs]e|sha\d+sums)(\..*)?|dataset_(infos?|dict)\.json|[._].*", re.IGNORECASE)
 _FORMAT_OF = {suffix: name for name, reader in READERS.items() for suffix in reader.suffixes}
@@ -34,7 +34,7 @@ class Finder:
     def stored(self, source: str) -> Artifact | None:
         """The artifact that a source names as a whole, if it does."""
         ref = sources.stored_ref(source)
-        if ref is None or _WILDCARD.search(ref):
+        if ref is None or has_wildcard(ref):
             return None
         self.used.append(self.store.resolve(ref))
         return self.used[-1]
@@ -49,7 +49,7 @@ class Finder:
         if path.exists():
             return [SourceFile(source, path)]
         matches = glob.glob(str(Path(source).expanduser()), root_dir=self.folder, recursive=True)
-        names = [name for name in sorted(matches, key=_natural) if not (self.folder / name).is_dir()]
+        names = [name for name in sorted(matches, key=natural_order) if not (self.folder / name).is_dir()]
         if not names:
             raise BadInputError(f"There is no file {source}", hint=f"Paths start from {self.folder.absolute()}.")
         return [SourceFile(name, self.folder / name) for name in names]
@@ -61,14 +61,14 @@ class Finder:
         def select(paths: Sequence[str]) -> Sequence[str]:
             if pattern and not (paths := [path for path in paths if _matches(path, pattern)]):
                 raise BadInputError(f"No file matches {source}", hint="`artstore show` lists an artifact's files.")
-            return paths if len(paths) == 1 or _WILDCARD.search(source) else _data_files(source, paths, recipe)
+            return paths if len(paths) == 1 or has_wildcard(source) else _data_files(source, paths, recipe)
 
         artifact = sources.bind(self.store, address, self.folder, select)
         self.used.append(artifact)
         view = self.views.enter_context(self.store.view(artifact.digest))
         view.verify()
         self.views.callback(view.require_unchanged)
-        paths = sorted((entry.path for entry in artifact.manifest.files), key=_natural)
+        paths = sorted((entry.path for entry in artifact.manifest.files), key=natural_order)
         return [SourceFile(path, view.folder / path) for path in paths]
 
 
@@ -102,7 +102,7 @@ def refuse_options(recipe: RowsRecipe, allowed: Sequence[str], what: str) -> Non
 def _data_files(source: str, paths: Sequence[str], recipe: RowsRecipe) -> list[str]:
     """The files of a folder that hold rows. They must be of one format, so that no stray file slips in."""
     formats: dict[str, list[str]] = {}
-    for path in sorted(paths, key=_natural):
+    for path in sorted(paths, key=natural_order):
         name = PurePosixPath(path).name
         is_offsets = recipe.offsets and name == PurePosixPath(recipe.offsets).name
         if not (is_offsets or _NOT_ROWS.fullmatch(name) or _is_hidden(path)):
@@ -121,7 +121,7 @@ def _data_files(source: str, paths: Sequence[str], recipe: RowsRecipe) -> list[s
 def _split_pattern(source: str) -> tuple[str, str]:
     """A stored source up to its first part with a wildcard, and the rest."""
     parts = source.split("/")
-    first = next((index for index, part in enumerate(parts) if index and _WILDCARD.search(part)), len(parts))
+    first = next((index for index, part in enumerate(parts) if index and has_wildcard(part)), len(parts))
     return "/".join(parts[:first]), "/".join(parts[first:])
 
 
@@ -135,8 +135,3 @@ def _matches(path: str, pattern: str) -> bool:
     if "**" in pattern:
         return fnmatchcase(path, pattern.replace("**/", "*"))
     return fnmatchcase(path, pattern) and path.count("/") == pattern.count("/")
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    """Sorts part-2 before part-10."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))], name

@@ -9,6 +9,7 @@ from artifactstore.slices.recipe import SliceRecipe
 from manifests.artifact import Note
 from manifests.digest import digest_of
 from tests.support.binding import bind_all, bind_one
+from tests.support.slices import slice_texts, write_texts
 from tests.support.weights import write_adapter, write_checkpoint
 
 
@@ -51,6 +52,49 @@ def test_what_a_training_slice_was_cut_from_is_not_training_data(store, stored_s
     store.add(write_checkpoint("model"), parents=["train"])
 
     assert bind_one(store, "model").trained_on == (train,)
+
+
+def test_a_data_file_among_the_parents_is_training_data_and_what_it_was_cut_from_is_not(store, stored_slice):
+    stored_slice("everything")
+    store.add(write_texts("train.jsonl", ["seen"]), name="raw", parents=["everything"])
+    store.add(write_checkpoint("model"), parents=["raw"])
+
+    model = bind_one(store, "model")
+
+    assert [slice_texts(store, piece) for piece in model.trained_on] == [["seen"]]
+    assert "parent train.jsonl read as training data" in model.description
+
+
+def test_a_parent_that_does_not_read_as_rows_is_named_and_hides_no_slice_behind_it(store, stored_slice):
+    train = stored_slice("train")
+    Path("train.bin").write_bytes(bytes(8))
+    store.add("train.bin", name="packed", parents=["train"])
+    store.add(write_checkpoint("model"), parents=["packed"])
+
+    model = bind_one(store, "model")
+
+    assert model.trained_on == (train,)
+    assert "parent train.bin not read as training data" in model.description
+
+
+def test_trained_on_says_which_of_a_parents_files_were_trained_on(store):
+    write_texts("data/train.jsonl", ["seen"])
+    write_texts("data/test.jsonl", ["unseen"])
+    store.add(write_checkpoint("model"), parents=[store.add("data", name="data")])
+
+    model = bind_one(store, source="model", trained_on="store:data/train*")
+
+    assert [slice_texts(store, piece) for piece in model.trained_on] == [["seen"]]
+    assert "not read as training data" in model.description
+
+
+def test_a_log_beside_earlier_weights_is_not_training_data(store):
+    write_checkpoint("run/checkpoint-5", seed=1)
+    Path("run/checkpoint-5/config.json").unlink()
+    Path("run/log.txt").write_text("step 5")
+    store.add(write_checkpoint("model"), parents=[store.add("run")])
+
+    assert bind_one(store, "model").trained_on == ()
 
 
 def test_a_parent_that_was_never_pulled_hides_no_other(store, stored_slice):
