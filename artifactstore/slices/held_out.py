@@ -20,6 +20,7 @@ from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
 from manifests.digest import Digest, short
 from manifests.errors import BadInputError
+from manifests.rows import Row
 from manifests.spec import HeldOut
 
 RUN_LENGTH = 50  # tokens
@@ -39,8 +40,9 @@ def audit_rows(
     seen: dict[bytes, tuple[Digest, str]] = {}
     for digest, batch in _training_batches(store, training):
         for _, row in batch:
-            if (key := content_key(row)) in keys:
-                seen.setdefault(key, (digest, row.id))
+            for key in map(content_key, _with_and_without_answer(row)):
+                if key in keys:
+                    seen.setdefault(key, (digest, row.id))
     equal = sum(keys[key] for key in seen)
     if equal and action == "refuse":
         row = next(row for row in rows_in(file) if content_key(row) in seen)
@@ -48,7 +50,8 @@ def audit_rows(
         raise BadInputError(
             f"Slice {name} is not held out: it shares {count(equal, 'row')} with the training data. "
             f"The first has the id {row.id}, and is row {twin} of the training slice {short(digest)}",
-            hint='Take them out, or set `overlap = "drop"` or `overlap = "allow"` on the slice.',
+            hint='Take them out, or set `overlap = "drop"` or `overlap = "allow"` on the slice. '
+            "If a parent's files hold more than a model was trained on, name the part in its `trained_on`.",
         )
     if equal and action == "drop":
         rest = file.with_suffix(".rest")
@@ -76,6 +79,15 @@ def rows_with_shared_runs(
             shared.update(np.unique(owners[found[np.searchsorted(ours, runs)]]).tolist())
         group.clear()
     return shared
+
+
+def _with_and_without_answer(row: Row) -> Iterator[Row]:
+    """A prompt whose answer was trained on is not held out either."""
+    yield row
+    if row.completion:
+        yield Row(row.id, prompt=row.prompt)
+    elif row.messages and row.messages[-1]["role"] == "assistant":
+        yield Row(row.id, messages=row.messages[:-1])
 
 
 def _training_batches(store: ArtifactStore, training: Sequence[Digest]) -> Iterator[tuple[Digest, Batch]]:

@@ -1,6 +1,7 @@
 """A slice's file: a line of JSON for each row, written so that equal rows are equal bytes."""
 
 import hashlib
+import string
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -16,6 +17,8 @@ Batch = list[tuple[int, Row]]
 # These bound the memory of tokenising. They also decide a token table's bytes, and so its digest.
 _BATCH_ROWS = 2048
 _BATCH_BYTES = 2**19
+
+_WHITE_SPACE = string.whitespace.encode()
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
 _decode = msgspec.json.Decoder(Row).decode
@@ -65,14 +68,21 @@ def read_batches(artifact: Artifact) -> Iterator[Batch]:
 
 
 def content_key(row: Row) -> bytes:
-    """Equal for rows that a model reads alike, whatever their ids and columns, and wherever the prompt ends.
+    """Equal for rows that say the same, whatever their ids and columns. An empty row has the empty key.
 
-    Space at either end of a text does not count. An empty row has the empty key.
+    Text, a prompt with its completion and chat are alike. White space does not count, since each has its own at joins.
     """
-    if content := row.messages or row.tokens or row.moves:
+    if content := row.tokens or row.moves:
         data = b"list" + _encode(content)
-    elif text := (row.text or (row.prompt or "") + (row.completion or "")).strip():
-        data = b"text" + text.encode()
+    elif said := _words(row).encode().translate(None, _WHITE_SPACE):
+        data = b"text" + said
     else:
         return b""
     return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def _words(row: Row) -> str:
+    if not row.messages:
+        return row.text or (row.prompt or "") + (row.completion or "")
+    calls = (_encode(turn["tool_calls"]).decode() for turn in row.messages if turn.get("tool_calls"))
+    return "".join([*(turn["content"] for turn in row.messages), *calls])

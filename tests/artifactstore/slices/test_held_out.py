@@ -1,10 +1,12 @@
 """What an evaluation slice shares with the training slices is found, and is never passed over in silence."""
 
 import random
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 
+from artifactstore.approval.exposure import times_evaluated
 from artifactstore.slices import held_out
 from artifactstore.slices.inputs import SliceInputs
 from artifactstore.slices.text_encoder import TextEncoder, TextParams
@@ -32,6 +34,42 @@ def test_equal_content_is_refused_whatever_its_id_and_columns(store, training, l
     assert "shares 2 rows" in message and "the id 1, and is row t1" in message and 'overlap = "drop"' in message
 
 
+def chat(*contents):
+    roles = ("user", "assistant")
+    return {"messages": [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]}
+
+
+ANSWERED = [{"prompt": "Why?", "completion": " Because."}, chat("Why?", "Because."), {"text": "Why?\r\nBecause."}]
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "equal"),
+    [
+        *((first, second, 1) for first, second in permutations(ANSWERED, 2)),
+        *((first, second, 1) for first in ANSWERED[:2] for second in ({"prompt": "Why?"}, chat("Why?"))),
+        (ANSWERED[0], chat("Why?", "Who knows."), 0),
+        (ANSWERED[1], {"prompt": "Why not?"}, 0),
+    ],
+)
+def test_rows_are_equal_by_their_words_in_whichever_form(store, trained, evaluated, equal):
+    training = [make_slice(store, write_jsonl("train.jsonl", [trained])).artifact]
+
+    piece = make_slice(store, write_jsonl("test.jsonl", [evaluated]), training=training, overlap="allow")
+
+    assert piece.held_out.equal_rows == equal
+
+
+def test_a_test_slice_is_known_by_its_rows_when_its_evaluations_are_counted(lab):
+    write_jsonl("test.jsonl", [{"tokens": [1, number], "reward": number} for number in range(8)])
+    write_jsonl("other.jsonl", [{"tokens": [number, 0]} for number in (1, 2, 3)])
+    for keys in ({"source": "test.jsonl", "keep": ["reward"], "first": 2}, {"source": "other.jsonl"}):
+        document = lab.store.prepare(lab.write_recipe(slices_rows=keys)).document
+        lab.store.approve(document)
+        lab.store.eval(document)
+
+    assert times_evaluated(lab.store, make_slice(lab.store, "test.jsonl").artifact) == 1
+
+
 def test_equal_rows_are_dropped_or_allowed_only_in_so_many_words(store, training, leaky):
     dropped = make_slice(store, leaky, training=training, overlap="drop")
     allowed = make_slice(store, leaky, training=training, overlap="allow")
@@ -40,6 +78,10 @@ def test_equal_rows_are_dropped_or_allowed_only_in_so_many_words(store, training
     assert slice_texts(store, dropped.artifact) == ["new", ""]
     assert (allowed.rows, allowed.held_out.equal_rows, allowed.held_out.training) == (4, 2, tuple(training))
     assert make_slice(store, leaky).held_out is None
+
+
+def test_dropping_every_row_is_refused(store, training):
+    assert "Every row" in refusal(store, write_texts("a.jsonl", ["seen before"]), training=training, overlap="drop")
 
 
 def test_training_data_that_is_not_a_slice_is_refused(store, leaky):
