@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from importlib.metadata import version
 from itertools import accumulate as running_totals
 from pathlib import Path
@@ -15,12 +14,13 @@ from pathlib import Path
 import msgspec
 
 from artifactstore import sources
+from artifactstore.checkpoints import layout
 from artifactstore.slices.chat import template_in
 from artifactstore.slices.inputs import Tally, encode_slice
 from artifactstore.slices.selection import reasons
 from artifactstore.slices.stored import read_rows
 from artifactstore.slices.text_encoder import TextEncoder, TextParams
-from artifactstore.slices.tokenizer import TOKENIZER_FILES, Tokenizers
+from artifactstore.slices.tokenizer import Tokenizers
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
@@ -155,5 +155,4 @@ def _tokenizer_folder(store: ArtifactStore, source: str | None) -> Iterator[Path
 
 
 def _tokenizer_files(paths: Sequence[str]) -> list[str]:
-    patterns = (*TOKENIZER_FILES, "config.json", "chat_template.*")
-    return [path for path in paths if "/" not in path and any(fnmatchcase(path, pattern) for pattern in patterns)]
+    return [*layout.tokenizer_files(paths), *(path for path in paths if path == layout.CONFIG)]

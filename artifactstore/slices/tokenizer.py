@@ -1,6 +1,5 @@
 """A model's tokenizer, loaded once for all the models that share its files, and never with remote code."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
@@ -10,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from artifactstore.checkpoints import layout
 from artifactstore.plugin import ModelFiles
 from artifactstore.slices.spans import Encoded, Spans, as_ids, is_whole, overlapping
 from artifactstore.slices.words import WordEncoder, cuts_between_words
@@ -18,7 +18,7 @@ from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
-TOKENIZER_FILES = (
+_TOKENIZER_FILES = (
     *_VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -120,7 +120,7 @@ class Tokenizers:
 
     def key(self, folder: Path, config_folder: Path) -> Digest | None:
         """Of all that decides which tokenizer is loaded. None if the folder has none."""
-        files = _files(folder, TOKENIZER_FILES)
+        files = _files(folder, _TOKENIZER_FILES)
         if not _files(folder, (*_VOCABULARIES, "tokenizer_config.json")):
             return None
         return fingerprint([_class_settings(config_folder), {file.name: self._digest(file) for file in files}])
@@ -135,10 +135,7 @@ class Tokenizers:
 
 def read_json(file: Path) -> dict[str, Any]:
     """A model's settings file, which may be absent."""
-    try:
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise BadInputError(f"{file.name} is not a JSON object: {error}", hint="Save the model again.") from None
+    return layout.read_json({file.name: file}, file.name) if file.exists() else {}
 
 
 def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:

@@ -101,6 +101,11 @@ def test_a_mistake_in_the_recipe_does_not_end_training(store, caplog):
     assert "Step 4 is stored, but no spec is" in caplog.text
 
 
+def test_a_missing_recipe_is_refused_before_training():
+    with pytest.raises(BadInputError, match="no recipe at"):
+        StoreCheckpoints("run", trained_on="train.jsonl", recipe="artstore.toml")
+
+
 def test_only_the_main_process_writes():
     callback = StoreCheckpoints("run", trained_on="train.jsonl", base="base")
     arguments = trainer_with(callback).args

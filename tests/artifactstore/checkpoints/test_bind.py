@@ -179,6 +179,59 @@ def test_an_adapter_that_does_not_fit_is_refused(store, adapter, message):
         bind_one(store, base="base", adapter="lora")
 
 
+@pytest.mark.parametrize(
+    ("tensor", "message"), [("weight", "holds no LoRA weights"), ("lora_A.weight", "lacks one of the two")]
+)
+def test_an_adapter_that_would_change_nothing_is_refused(store, tensor, message):
+    write_checkpoint("base")
+    write_safetensors(write_adapter("lora") / "adapter_model.safetensors", {f"{LAYER}.{tensor}": (4, 4)})
+
+    with pytest.raises(BadInputError, match=message):
+        bind_one(store, base="base", adapter="lora")
+
+
+@pytest.mark.parametrize(
+    ("names", "shapes", "message"),
+    [
+        (["best", "last"], {"weight": (2,)}, "several files that may be the weights"),
+        (["model-1-of-2", "model-2-of-2"], {"weight": (2,)}, "shards have no model.safetensors.index.json"),
+        (["model"], {"inv_freq": (2,)}, "holds no parameters"),
+    ],
+)
+def test_weights_that_are_not_one_model_are_refused(store, names, shapes, message):
+    (write_checkpoint("model") / "model.safetensors").unlink()
+    for name in names:
+        write_safetensors(f"model/{name}.safetensors", shapes)
+
+    with pytest.raises(BadInputError, match=message):
+        bind_one(store, "model")
+
+
+def with_header(header):
+    return len(header).to_bytes(8, "little") + header
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "message"),
+    [
+        ("config.json", b"{", "not valid JSON"),
+        ("config.json", b"[]", "not a JSON object"),
+        ("model.safetensors", b"<!DOCTYPE html>", "not a safetensors file"),
+        ("model.safetensors", with_header(b"[]"), "not a safetensors file"),
+        (
+            "model.safetensors",
+            with_header(b'{"a": {"dtype": "U8", "shape": [1], "data_offsets": [1, 2]}}') + b"ab",
+            "out of place",
+        ),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says_is_refused(store, name, saved, message):
+    (write_checkpoint("model") / name).write_bytes(saved)
+
+    with pytest.raises(BadInputError, match=message):
+        bind_one(store, "model")
+
+
 def test_a_glob_gives_one_model_for_each_match_in_natural_order(store):
     for step in (10, 9, 100):
         write_adapter(f"sweep/r{step}/final", step)
@@ -223,12 +276,18 @@ def test_a_name_that_cannot_be_a_folder_or_a_cell_is_refused(store, name):
         ({"base": "tuned", "adapter": "lora"}, "an adapter too"),
         ({"base": "baseline", "adapter": "lora", "config": {"a": 1}}, "belong to its base"),
         ({"source": "model", "tokenizer": "model/config.json"}, "not a tokenizer"),
+        ({"source": "model", "tokenizer": "lora"}, "holds no tokenizer"),
+        ({"source": "model", "config": "lora"}, "holds no config.json"),
+        ({"source": "model", "expect": {"sha256": "abc"}}, "not a SHA-256"),
+        ({"base": "baseline", "adapter": "ia3", "scale": 2}, "is for LoRA"),
+        ("out/**", r"has `\*\*`"),
     ],
 )
 def test_a_mistake_in_the_recipe_names_the_model_and_the_next_step(store, recipe, message):
     write_checkpoint("model")
     write_checkpoint("out/checkpoint-1")
     write_adapter("lora")
+    write_adapter("ia3", peft_type="IA3")
 
     with pytest.raises(BadInputError) as caught:
         bind_all(store, {"baseline": "model", "tuned": recipe})

@@ -137,6 +137,7 @@ class MakesAFolder:
         (lambda: {"ema": small_gpt().state_dict(), "step": 1}, "it has: ema, step"),
         (lambda: {"model": small_gpt().transformer.state_dict(), "config": {"tie_word_embeddings": False}}, "not tied"),
         (lambda: torch.ones(3), "holds a Tensor"),
+        (lambda: {"model": {"w": torch.ones(3, device="meta")}, "config": {"model_type": "toy"}}, "without data"),
         (lambda: {"weight": torch.ones(3)}, "which architecture"),
         (lambda: small_gpt().state_dict() | {"transformer.h.0.gate": torch.ones(3)}, "also hold h.0.gate"),
     ],

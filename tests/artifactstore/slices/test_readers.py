@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from artifactstore.slices.readers import base, json_rows
+from artifactstore.slices.readers import arrays, base, json_rows, plain_text
+from manifests.errors import BadInputError
 from tests.support.slices import make_slice, refusal, slice_rows, slice_texts, write_jsonl, write_texts
 
 
@@ -107,6 +109,15 @@ def test_files_as_people_save_them_give_the_clean_slice(store, name, saved):
         ("a.parquet", "text\n", "cannot be read as Parquet"),
         ("a.jsonl.gz", '{"text": "a"}', "not a whole gzip file"),
         ("a.xlsx", "PK", "Set `format`"),
+        ("a.jsonl", '{"id": null, "text": "a"}', "line 1: `id` must be a name or a number"),
+        ("a.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "each have `content`"),
+        ("a.jsonl", '{"tokens": [1, 2], "answer_start": -1}', "must be a whole number"),
+        ("a.jsonl", '{"tokens": [1, 2], "attention_mask": [1]}', "differ in length"),
+        ("a.jsonl", '{"moves": [1]}', "a list of UCI moves"),
+        ("a.jsonl", "[1, 2]", "line 1: a row must be a JSON object"),
+        ("a.txt", "a\0b\0", "line 1: this is not text, or is UTF-16"),
+        ("a.npy", "1,2,3", "is not a .npy file"),
+        ("a.parquet.gz", "", "Decompress it first"),
     ],
 )
 def test_bad_input_is_refused_by_file_and_line(store, name, saved, expected):
@@ -226,6 +237,47 @@ def test_the_usual_forms_of_a_conversation_give_one_slice(store):
     ]
 
     assert len({make_slice(store, write_jsonl("a.jsonl", [form])).artifact for form in forms}) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "expected"),
+    [
+        ("missing.jsonl", {}, "There is no file missing.jsonl"),
+        ("store:data/b*", {}, "No file matches"),
+        ("ids.jsonl", {"format": "jsnl"}, "Did you mean `jsonl`?"),
+        ("ids.jsonl", {"encoding": "utf-9"}, '"utf-9" is unknown'),
+        ("ids.jsonl", {"block": 2, "offsets": "a.npy"}, "not both"),
+        ("ids.jsonl", {"split": {"part": "test", "validation": 0.1}}, "such as `test = 0.1`"),
+        ("ids.jsonl", {"split": {"part": "train", "validation": 0.5, "test": 0.5}}, "less than 1"),
+        ("ids.jsonl", {"where": {"note": {"min": "soon"}}}, "as numbers or as dates"),
+        ("ids.jsonl", {"system": "note"}, "cannot be put before `tokens`"),
+        ("ids.jsonl", {"chat": True}, "only to rows of text"),
+        ("ids.jsonl", {"cross": "data/a.jsonl"}, "cannot join these kinds"),
+        ("square.npy", {"block": 2}, "already has rows"),
+    ],
+)
+def test_keys_that_cannot_work_are_refused(store, source, keys, expected):
+    write_jsonl("ids.jsonl", [{"tokens": [1, 2], "note": "a"}])
+    write_texts("data/a.jsonl", ["a"])
+    store.add("data", name="data")
+    np.save("square.npy", [[1, 2]])
+
+    with pytest.raises(BadInputError) as refused:
+        store.slice(source, **keys)
+
+    assert expected in f"{refused.value.message} {refused.value.hint}"
+
+
+@pytest.mark.parametrize(("source", "keys"), [("a.json", {}), ("a.txt", {"unit": "file"}), ("a.npy", {"block": 99})])
+def test_a_row_past_the_limit_is_refused_where_it_is_not_one_line(store, monkeypatch, source, keys):
+    for reader in (arrays, json_rows, plain_text):
+        monkeypatch.setattr(reader, "LONGEST_ROW", 20)
+    monkeypatch.setattr(json_rows, "_PIECE", 8)
+    write_texts("a.json", ["a" * 99])
+    Path("a.txt").write_text("a\n" * 99)
+    np.save("a.npy", np.arange(99))
+
+    assert re.search("a row (may have at most|must have fewer)", refusal(store, source, **keys))
 
 
 def test_a_key_that_would_have_no_effect_is_refused(store):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from tokenizers import processors
-from transformers import AutoTokenizer, ByT5Tokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from artifactstore.plugin import ModelFiles, cell
 from artifactstore.slices import tokenizer as tokenizer_module
@@ -245,6 +245,31 @@ def test_a_token_that_was_added_without_resizing_the_model_is_refused_where_it_o
     assert len(tokenise([{"text": "old"}], models)[1]) == 1
     with pytest.raises(BadInputError, match=f"row 1 has the token id {len(grown) - 1}"):
         tokenise([{"text": "old"}, {"text": "<new>"}], models)
+
+
+@pytest.mark.parametrize(
+    ("row", "params", "message"),
+    [
+        ({"moves": ["e2e4"]}, {}, "chess games"),
+        ({"text": "a"}, {"eos": True}, "has no end token"),
+        (CHAT, {}, "no model has a chat template"),
+        (CHAT, {"chat_template": "missing.jinja"}, "cannot be read"),
+        (CHAT, {"chat_template": "{{ messages | length }}"}, "leaves out the assistant's words"),
+    ],
+)
+def test_rows_that_a_tokenizer_cannot_serve_are_refused(tokenise, row, params, message):
+    plain = PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer().backend_tokenizer)
+
+    with pytest.raises(BadInputError, match=message):
+        tokenise([row], [model("plain", plain)], **params)
+
+
+def test_a_tokenizer_whose_vocabulary_was_not_copied_is_refused(tokenise):
+    hollow = model("hollow", None)
+    Path("hollow/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+
+    with pytest.raises(BadInputError, match="no vocabulary file"):
+        tokenise([{"text": "a"}], [hollow])
 
 
 def test_a_tokenizers_own_code_is_never_run(tokenise):

@@ -68,6 +68,13 @@ def test_ids_and_spans_are_those_of_the_whole_text(parts, by_word, monkeypatch):
     assert assert_as_the_library(trained(**parts), awkward_texts(2_000)) == by_word
 
 
+def test_no_character_that_the_library_takes_for_white_space_can_end_a_word():
+    every = "".join(chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000)
+    spaces = normalizers.Replace(Regex(r"\S+"), "").normalize_str(every)
+
+    assert " " in spaces and spaces.isspace()
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
 def test_real_tokenizers_on_real_text(name):
