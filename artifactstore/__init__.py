@@ -1,9 +1,21 @@
 """Where things live and who may run them. `Store` is the Python API."""
 
+from typing import TYPE_CHECKING
+
 from artifactstore.siblings import import_sibling
 
 import_sibling("manifests")
 
-from artifactstore.api import Store  # noqa: E402
-
 __all__ = ["Store"]
+
+if TYPE_CHECKING:
+    from artifactstore.api import Store
+else:
+
+    def __getattr__(name):
+        """Import `Store` on first use, so that the command can take charge of Ctrl-C before the slow imports."""
+        if name != "Store":
+            raise AttributeError(f"module 'artifactstore' has no attribute {name!r}")
+        from artifactstore.api import Store
+
+        return Store

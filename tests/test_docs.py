@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from artifactstore.cli.main import SECTIONS
+from artifactstore.cli.group import SECTIONS
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = sorted([REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")])

@@ -1,22 +1,22 @@
 """What every command shares: the common options, the store, and the two output streams.
 
 Results go to stdout and everything else to stderr. All text passes through `printable`, so users' text stays text.
+Long lines are wrapped only for a terminal: a pipe gets each one whole.
 """
 
 import json
 import os
-import shutil
 import sys
-import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
 
 from artifactstore import Store
+from artifactstore.cli.layout import fitted
 from artifactstore.text import printable
 from manifests.errors import BadInputError
 
@@ -30,9 +30,12 @@ class App:
     key_path: Path | None = None
     json: bool = False
     quiet: bool = False
+    opened_store: Path | None = None
 
     def store(self, *, create: bool = False) -> Store:
-        return Store(self.store_path, create=create)
+        store = Store(self.store_path, create=create)
+        self.opened_store = store.root
+        return store
 
     def store_if_any(self) -> Store | None:
         try:
@@ -43,57 +46,55 @@ class App:
     def key(self, store: Store | None) -> "SigningKey":
         from artifactstore.approval.keys import SigningKey
 
-        ask_passphrase = self._ask_passphrase if sys.stdin.isatty() else None
+        ask_passphrase = self._ask_passphrase if is_terminal(sys.stdin) else None
         return SigningKey.load(self.key_path, store.root if store else None, ask_passphrase)
 
-    def report(self, data: Any, lines: Callable[[], Iterable[str]]) -> None:
-        """Print a command's result: `data` under `--json`, else the lines."""
+    def report(self, data: Any, lines: Callable[[], Iterable[str]], *, verbatim: bool = False) -> None:
+        """Print a command's result: `data` under `--json`, else the lines. `verbatim` ones are never wrapped."""
         if self.json:
             click.echo(json.dumps(msgspec.to_builtins(data), indent=2))
         else:
-            click.echo("".join(printable(line) + "\n" for line in lines()), nl=False)
+            click.echo(_text(lines(), wrap=is_terminal(sys.stdout) and not verbatim), nl=False)
+
+    def report_each(self, results: Iterable[tuple[Any, Iterable[str]]]) -> list[Any]:
+        """Print the lines of each result as it comes, since the next may fail. As JSON, several are one list."""
+        found = []
+        for data, lines in results:
+            found.append(data)
+            if not self.json:
+                click.echo(_text(lines, wrap=is_terminal(sys.stdout)), nl=False)
+        self.report(found[0] if len(found) == 1 else found, list)
+        return found
 
     def say(self, message: str) -> None:
         """Print a status line or a next step, unless `--quiet`."""
         if not self.quiet:
-            click.echo(printable(message), err=True)
+            click.echo(_text([message], wrap=is_terminal(sys.stderr)), nl=False, err=True)
 
     def complain(self, message: str, hint: str, code: int) -> None:
         if self.json:
             click.echo(json.dumps({"error": message, "hint": hint, "code": code}), err=True)
             return
-        label = "error:" if os.environ.get("NO_COLOR") else click.style("error:", fg="red", bold=True)
         # Later lines are indented, so that text inside a message cannot pass for a line of ours.
-        click.echo(f"{label} " + "\n  ".join(map(printable, message.split("\n"))), err=True)
-        if hint:
-            click.echo(f"hint: {printable(hint)}", err=True)
+        first, *later = message.split("\n")
+        lines = [f"error: {first}", *(f"  {line}" for line in later), *([f"hint: {hint}"] if hint else [])]
+        text = _text(lines, wrap=is_terminal(sys.stderr))
+        if not os.environ.get("NO_COLOR"):
+            text = text.replace("error:", click.style("error:", fg="red", bold=True), 1)
+        click.echo(text, nl=False, err=True)
 
     @staticmethod
     def _ask_passphrase() -> str:
         return str(click.prompt("Passphrase of the signing key", hide_input=True, err=True))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[str] = ()) -> list[str]:
-    """Aligned lines that are never cut or wrapped, so that they also work in a pipe."""
-    cells = [list(header), *([printable(str(value)) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pads = [str.rjust if title in right else str.ljust for title in header]
-    return [
-        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
+def is_terminal(stream: TextIO | None) -> bool:
+    """Python gives None for a stream that was closed when the command started."""
+    return stream is not None and stream.isatty()
 
 
-def paragraph(text: str, first: str = "") -> list[str]:
-    """Prose wrapped to the terminal, hanging under `first`."""
-    wrapper = textwrap.TextWrapper(
-        page_width(), first, " " * len(first), break_long_words=False, break_on_hyphens=False
-    )
-    return wrapper.wrap(printable(text))
-
-
-def page_width() -> int:
-    return min(shutil.get_terminal_size().columns, 120)
+def _text(lines: Iterable[str], *, wrap: bool) -> str:
+    return "".join(f"{fitted(line) if wrap else line}\n" for line in map(printable, lines))
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:

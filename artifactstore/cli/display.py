@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from artifactstore.cli.app import App
+from artifactstore.cli.app import App, is_terminal
 from artifactstore.progress import Advance, Display
 from artifactstore.text import duration, printable, size
 
@@ -52,7 +52,9 @@ def display_for(app: App) -> Display:
         if app.quiet or not drawing.acquire(blocking=False):  # a task inside another is not shown
             yield task.advance
             return
-        painter = threading.Thread(target=_draw if sys.stderr.isatty() else _log, args=(task, finished), daemon=True)
+        painter = threading.Thread(
+            target=_draw if is_terminal(sys.stderr) else _log, args=(task, finished), daemon=True
+        )
         painter.start()
         try:
             yield task.advance

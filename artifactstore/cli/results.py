@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from artifactstore.cli.app import App, page_width, paragraph, table
+from artifactstore.cli.app import App
+from artifactstore.cli.layout import page_width, paragraph, table
 from artifactstore.runs.seal import SealedResult
 from artifactstore.text import count, number
 from manifests.digest import short
-from manifests.result import CellResult, Result
+from manifests.result import CellResult, Comparison, Result
 
 MOST_SIDE_BY_SIDE = 4
+FEWEST_COLUMNS = 4
 
 
 def show_result(app: App, sealed: SealedResult) -> None:
@@ -24,22 +26,37 @@ def _lines(sealed: SealedResult) -> Iterator[str]:
         for comparison in result.comparisons:
             if comparison.slice == name:
                 yield ""
-                yield from paragraph(comparison.verdict)
+                yield from _verdict(comparison)
     if remarks := list(_remarks(result)):
         yield ""
         yield from (line for remark in remarks for line in paragraph(remark))
 
 
 def _metrics(slice_name: str, cells: Sequence[CellResult]) -> list[str]:
-    scalars = (name for cell in cells for name, value in cell.metrics.items() if not isinstance(value, list | dict))
-    header = [slice_name, *dict.fromkeys(scalars)]
+    """The numbers: a column for each model if that fits, else a line for each with as many metrics as fit."""
+    numbers = (name for cell in cells for name, value in cell.metrics.items() if isinstance(value, int | float | None))
+    header = [slice_name, *dict.fromkeys(numbers)]
     rows = [[cell.model or "", *(number(cell.metrics.get(name)) for name in header[1:])] for cell in cells]
-    if len(cells) <= MOST_SIDE_BY_SIDE:
-        header, *rows = map(list, zip(header, *rows, strict=True))
-        return table(header, rows, right=header[1:])
-    while len((lines := table(header, rows, right=header[1:]))[0]) > page_width() and len(header) > 4:
-        header, rows = header[:-1], [row[:-1] for row in rows]  # --json has them all
-    return lines
+    models, *metrics = zip(header, *rows, strict=True)
+    side_by_side = table(models, metrics, right=models[1:])
+    if len(cells) <= MOST_SIDE_BY_SIDE and _fits(side_by_side):
+        return side_by_side
+    for shown in range(len(header), 0, -1):
+        lines = table(header[:shown], [row[:shown] for row in rows], right=header[1:])
+        if _fits(lines) or shown <= FEWEST_COLUMNS:
+            break
+    return lines + ([f"--json also gives {', '.join(header[shown:])}."] if header[shown:] else [])
+
+
+def _fits(lines: Sequence[str]) -> bool:
+    return max(map(len, lines)) <= page_width()
+
+
+def _verdict(comparison: Comparison) -> Iterator[str]:
+    yield from paragraph(comparison.verdict)
+    if interval := comparison.headline.ci95:
+        low, high = map(number, interval)
+        yield f"  {comparison.metric} {number(comparison.headline.value)}, 95% interval {low} to {high}"
 
 
 def _remarks(result: Result) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from artifactstore.approval.exposure import held_out_finding, times_evaluated
-from artifactstore.cli.app import paragraph
+from artifactstore.cli.layout import paragraph
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count, duration, size
 from manifests.codec import fingerprint

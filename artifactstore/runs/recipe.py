@@ -111,6 +111,10 @@ def _check_named_entries(source: RecipeText, document: dict[str, Any]) -> None:
 
 
 def _parse(file: Path) -> tuple[RecipeText, dict[str, Any]]:
+    if file.is_dir():
+        raise BadInputError(f"{file} is a folder, not a recipe", hint="Name the .toml file, or run `artstore init`.")
+    if file.suffix in (".json", ".jsonl"):
+        raise BadInputError(f"{file} is not a recipe", hint="Name a .toml file. A spec goes to `artstore approve`.")
     if not file.is_file():
         raise BadInputError(f"There is no recipe {file}", hint="`artstore init` writes one to start from.")
     if file.stat().st_size > MOST_BYTES:

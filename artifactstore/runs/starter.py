@@ -3,31 +3,41 @@
 import json
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
 from artifactstore.runs.registry import load_evaluator
 
-_HEAD = "# Edit this, then: artstore prepare, artstore approve spec.json, artstore eval --worker\n"
+_WIDTH = 80
+_HEAD = """\
+# Name your own models and data below, then run:
+#   artstore prepare && artstore approve spec.json && artstore eval --worker
+# A key behind one # is optional; in [params] and [limits] it shows the default.
+"""
 _INPUTS = """\
 [models]  # the others are compared with the one named baseline
-baseline = "hf://distilbert/distilgpt2"  # on the Hub, pinned to a commit by `prepare`
-candidate = "runs/best"                  # a folder or file beside this recipe, or "store:NAME"
-# tuned = { base = "baseline", adapter = "adapters/r16", trained_on = ["store:train"] }
+baseline = "hf://distilbert/distilgpt2"  # pinned to a commit by `prepare`
+candidate = "runs/best"                  # a folder or a file, or "store:NAME"
+# tuned = { base = "baseline", adapter = "lora", trained_on = ["store:train"] }
 
 [slices.validation]  # every model runs on every slice
-source = "validation.jsonl"  # with a column text, or prompt and completion, or messages, or tokens
-# text = "page"              # if the column has another name
-# first = 100                # or sample = 100 and seed = 0
-# group = "document"         # rows that belong together, for honest error bars
+## With a column text, or prompt and completion, or messages, or tokens
+source = "validation.jsonl"
+# text = "page"       # if the column has another name
+# first = 100         # or sample = 100 and seed = 0
+# group = "document"  # rows that belong together, for honest error bars
 """
 _REST = """\
 [limits]
-budget = "10m"  # device time, summed over workers and restarts
+budget = "10m"    # device time, summed over workers and restarts
 # attempts = 3    # failures allowed for one chunk
 # device = "any"  # or cpu, cuda
 
-[gate]  # optional: the decision rule, as max_ or min_ and a metric, judged on the worse end of its 95% interval
+[gate]  # optional: the decision rule, fixed before the numbers are seen
+## max_ or min_ and a metric, judged on the worse end of its 95% interval, such
+## as max_delta_nll for matched-nll. Given a wrong one, `prepare` names others.
+# max_METRIC = 0.0
 """
 
 
@@ -40,14 +50,16 @@ def starter_recipe(name: str) -> str:
     return "\n".join([head, getattr(evaluator, "EXAMPLE", _INPUTS), params, _REST])
 
 
-def _parameters(properties: dict[str, dict[str, object]], required: list[str]) -> Iterator[str]:
+def _parameters(properties: dict[str, dict[str, Any]], required: list[str]) -> Iterator[str]:
     for name, schema in properties.items():
-        choices = schema.get("anyOf")
-        described = [schema, *(choices if isinstance(choices, list) else [])]
+        described = [schema, *schema.get("anyOf", [])]
         description = next((str(each["description"]) for each in described if "description" in each), "")
-        yield from textwrap.wrap(description, 100, initial_indent="## ", subsequent_indent="## ")
+        values = [value for each in described for value in each.get("enum", [])]
+        if not all(str(value) in description for value in values):
+            description += f": {' or '.join(map(_toml, values))}"
+        yield from textwrap.wrap(description, _WIDTH, initial_indent="## ", subsequent_indent="## ")
         if name in required:
-            yield f'{name} = ""  # needed'
+            yield f'{name} = ""  # fill this in'
         else:
             yield f"# {name} = {'…' if schema.get('default') is None else _toml(schema['default'])}"
 

@@ -1,6 +1,7 @@
 """Stored specs and their results, as the store sees them. Signatures are checked elsewhere."""
 
 import os
+import shlex
 from pathlib import Path
 
 from artifactstore.store.artifact import Artifact
@@ -90,10 +91,16 @@ def _lookup(store: Volume, ref: str) -> Digest:
     except BadInputError:
         if ref.endswith(".json") and not os.path.exists(ref):
             raise BadInputError(f"{ref} does not exist", hint=_FILE_HINT) from None
+        if os.path.isdir(ref):
+            hint = "A spec is a file that `artstore prepare` writes; `artstore add` stores a folder."
+            raise BadInputError(f"{ref} is a folder, and nothing in the store has that name", hint=hint) from None
         raise
 
 
 def read_spec_file(file: Path) -> SpecDocument:
+    if file.suffix == ".toml":
+        hint = f"Give the spec that this writes: artstore prepare {shlex.quote(str(file))}"
+        raise BadInputError(f"{file} is a recipe, not a spec", hint=hint)
     try:
         if file.stat().st_size > LARGEST_SPEC:
             raise BadInputError(f"{file} is not a spec: it is larger than 64 MiB", hint=_FILE_HINT)

@@ -1,11 +1,14 @@
 """`artstore add`."""
 
+import os
+
 import click
 
 from artifactstore.cli.app import App, pass_app
 from artifactstore.cli.completion import complete_ref
 from artifactstore.cli.summaries import artifact_summary, gist
 from artifactstore.text import count, size
+from manifests.errors import BadInputError
 
 
 @click.command("add")
@@ -22,6 +25,9 @@ def command(app: App, source: str, name: str | None, parents: tuple[str, ...]) -
     Example:
       artstore add runs/step-9000 --name best --parent base
     """
+    if not source.startswith("hf://") and not os.path.exists(source):  # before a store is made
+        hint = "Check the path. For the Hub, write hf://[datasets/]ORG/REPO."
+        raise BadInputError(f"{source} does not exist", hint=hint)
     store = app.store(create=True)
     artifact = store.add(source, name=name, parents=parents)
     summary = artifact_summary(artifact, [name] if name else [])

@@ -13,7 +13,11 @@ from manifests.digest import short
 def command(app: App, spec: str) -> None:
     """Stop a spec's workers on every machine, and its Slurm jobs.
 
-    Its approval and finished work are kept. Example: artstore cancel spec.json
+    Its approval and finished work are kept.
+
+    \b
+    Example:
+      artstore cancel spec.json
     """
     store = app.store()
     document = store.spec(spec)

@@ -51,7 +51,11 @@ def command(
 ) -> None:
     """Run approved specs under a deadline guardian.
 
-    Finished work is reused, and a finished spec only prints its result. Example: artstore eval --worker
+    Finished work is reused, and a finished spec only prints its result.
+
+    \b
+    Example:
+      artstore eval --worker
     """
     cluster = {name: value for name, value in cluster.items() if value is not None}
     mistakes = {

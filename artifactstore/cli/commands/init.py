@@ -15,7 +15,11 @@ from manifests.errors import BadInputError
 def command(app: App, evaluator: str) -> None:
     """Write a commented recipe, artstore.toml, to start from.
 
-    EVALUATOR is matched-nll unless given. Example: artstore init activations
+    EVALUATOR is matched-nll unless given.
+
+    \b
+    Example:
+      artstore init activations
     """
     from artifactstore.runs.starter import starter_recipe
 

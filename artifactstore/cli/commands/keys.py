@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from artifactstore import Store
-from artifactstore.cli.app import App, pass_app, table
+from artifactstore.cli.app import App, pass_app
+from artifactstore.cli.layout import table
 from manifests.trust import Role
 
 
@@ -16,7 +17,9 @@ from manifests.trust import Role
 def command(context: click.Context) -> None:
     """Show your public key and the keys that this store trusts.
 
-    Example: artstore keys add lead.pub --approver --name lead
+    \b
+    Example:
+      artstore keys add lead.pub --approver --name lead
     """
     if context.invoked_subcommand is None:
         app = context.ensure_object(App)
@@ -83,7 +86,7 @@ def _show(app: App, store: Store | None) -> None:
             for key, entry in (trust.keys if trust else {}).items()
         ],
     }
-    app.report(data, lambda: _lines(data))
+    app.report(data, lambda: _lines(data), verbatim=True)
 
 
 def _lines(data: dict[str, Any]) -> Iterator[str]:

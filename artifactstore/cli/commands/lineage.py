@@ -24,7 +24,7 @@ def command(app: App, ref: str) -> None:
       artstore lineage best
     """
     lineage = app.store().lineage(ref)
-    app.report(lineage, lambda: _lines(lineage))
+    app.report(lineage, lambda: _lines(lineage), verbatim=True)
 
 
 def _lines(lineage: "Lineage") -> Iterator[str]:

@@ -12,7 +12,9 @@ from artifactstore.cli.completion import complete_spec
 def command(app: App, spec: str) -> None:
     """Print the log of every attempt at a spec.
 
-    Example: artstore logs spec.json
+    \b
+    Example:
+      artstore logs spec.json
     """
     from artifactstore.runs.logs import logs
 

@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 import click
 
-from artifactstore.cli.app import App, pass_app, table
+from artifactstore.cli.app import App, pass_app
+from artifactstore.cli.layout import table
 from artifactstore.cli.summaries import artifact_summary, gist, spec_summary
 from artifactstore.store.names import labels
 from artifactstore.store.specs import load_spec, stored_specs

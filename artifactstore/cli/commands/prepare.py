@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -24,7 +24,9 @@ def command(app: App, recipes: tuple[Path, ...]) -> None:
 
     RECIPE is artstore.toml unless given, and gives spec.json; x.toml gives x.spec.json.
 
-    Example: artstore prepare sweep.toml
+    \b
+    Example:
+      artstore prepare sweep.toml
     """
     from artifactstore.runs.recipe import read_recipe
 
@@ -32,15 +34,18 @@ def command(app: App, recipes: tuple[Path, ...]) -> None:
     for recipe in recipes:
         read_recipe(recipe)  # a mistake in any of them stops us before a store is made or filled
     store = app.store(create=True)
-    prepared = [store.prepare(recipe) for recipe in recipes]
-    data = [{"spec": each.document.digest, "file": str(each.file), "changes": each.changes} for each in prepared]
-    app.report(data[0] if len(data) == 1 else data, lambda: (line for each in prepared for line in _lines(each)))
-    app.say(f"Next: artstore approve {shlex.join(str(each.file) for each in prepared)}")
+    written = app.report_each(_described(store.prepare(recipe)) for recipe in recipes)
+    app.say(f"Next: artstore approve {shlex.join(each['file'] for each in written)}")
+
+
+def _described(prepared: "PreparedSpec") -> tuple[dict[str, Any], Iterator[str]]:
+    return {"spec": prepared.document.digest, "file": str(prepared.file), "changes": prepared.changes}, _lines(prepared)
 
 
 def _lines(prepared: "PreparedSpec") -> Iterator[str]:
     spec = prepared.document.spec
-    shape = f"{count(len(spec.models), 'model')} on {count(len(spec.slices), 'slice')}"
+    shape = f"{count(len(spec.models), 'model')} on " if spec.models else ""
+    shape += count(len(spec.slices), "slice")
     unchanged = ", unchanged" if prepared.changes == [] else ""
     yield f"Wrote {prepared.file}: spec {short(prepared.document.digest)}, {spec.evaluator.name} of {shape}{unchanged}"
     if prepared.changes:

@@ -21,6 +21,7 @@ def command(app: App, source: str, refs: tuple[str, ...]) -> None:
     """Bring back what was pushed, hashing every byte.
 
     \b
+    Examples:
       artstore pull hf://my-lab/backup
       artstore pull hf://my-lab/backup best
     """

@@ -2,13 +2,14 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
-from artifactstore.cli.app import App, pass_app, table
+from artifactstore.cli.app import App, pass_app
 from artifactstore.cli.completion import complete_ref
+from artifactstore.cli.layout import table
 from artifactstore.text import count, size
 from manifests.errors import ArtstoreError
 
@@ -40,6 +41,7 @@ def command(
     """Upload to the Hugging Face Hub, and verify every file.
 
     \b
+    Examples:
       artstore push spec.json hf://my-lab/results
       artstore push --all hf://my-lab/backup
       artstore push --check hf://my-lab/backup
@@ -79,6 +81,7 @@ def _receipt_lines(receipt: "Receipt") -> Iterator[str]:
         )
     if len(receipt.artifacts) > MOST_SHOWN:
         yield f"and {len(receipt.artifacts) - MOST_SHOWN:,} more, which the receipt lists"
+    yield from _origin_lines(receipt.left_to_origins.values())
     methods = Counter(file.confirmed_by for file in receipt.files)
     sent = f"{count(receipt.uploaded_files, 'file')}, {size(receipt.uploaded_bytes)}"
     yield f"Uploaded {sent}." if receipt.uploaded_files else "Nothing needed uploading."
@@ -86,10 +89,15 @@ def _receipt_lines(receipt: "Receipt") -> Iterator[str]:
     yield f"Verified {count(len(receipt.files), 'file')} ({how}) at {receipt.address}"
 
 
+def _origin_lines(origins: Iterable[str]) -> Iterator[str]:
+    return (f"Not copied, and kept only while this commit lasts: {origin}" for origin in sorted(set(origins)))
+
+
 def _checked_lines(checked: "Checked", to: str, *, whole_store: bool) -> Iterator[str]:
     if checked.safe:
         where = f"{to} at commit {checked.commit}" if checked.commit else to
         yield f"Verified all {count(checked.confirmed_files, 'file')} in {where}."
+        yield from _origin_lines(checked.left_to_origins.values())
         if whole_store:
             yield "This store is safe to delete. Logs, signing keys and files never added to it are not on the Hub."
     else:

@@ -35,7 +35,7 @@ def command(app: App, spec: str, output: Path | None, markdown: bool, no_text: b
     digests = {"spec": report.audit.spec, "result": report.audit.result}
     if output is None:
         tables = report.markdown()
-        app.report(digests | {"markdown": tables}, tables.splitlines)
+        app.report(digests | {"markdown": tables}, tables.splitlines, verbatim=True)
         return
     quotes_rows = report.save(output, markdown=markdown)
     app.report(digests | {"file": str(output), "quotes_rows": quotes_rows}, lambda: [str(output)])

@@ -12,7 +12,11 @@ from artifactstore.cli.completion import complete_spec
 def command(app: App, spec: str) -> None:
     """Print a spec's sealed result.
 
-    Exits 5 if its gate is not met. Example: artstore result spec.json --json
+    Exits 5 if its gate is not met.
+
+    \b
+    Example:
+      artstore result spec.json --json
     """
     from artifactstore.cli.results import show_result
 

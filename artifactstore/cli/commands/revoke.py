@@ -13,7 +13,11 @@ from manifests.digest import short
 def command(app: App, spec: str) -> None:
     """Withdraw a spec's approval, and stop it if it is running.
 
-    Finished work is kept, and a sealed result stays valid. Example: artstore revoke spec.json
+    Finished work is kept, and a sealed result stays valid.
+
+    \b
+    Example:
+      artstore revoke spec.json
     """
     store = app.store()
     document = store.spec(spec)

@@ -9,8 +9,9 @@ import click
 import msgspec
 
 from artifactstore import Store
-from artifactstore.cli.app import App, pass_app, table
+from artifactstore.cli.app import App, pass_app
 from artifactstore.cli.completion import complete_ref
+from artifactstore.cli.layout import table
 from artifactstore.cli.summaries import artifact_summary, spec_summary
 from artifactstore.store import names, specs
 from artifactstore.store.artifact import Artifact
@@ -103,6 +104,8 @@ def _print_sums(app: App, artifact: Artifact) -> None:
         flag = "\\" if escaped != entry.path else ""
         lines.append(f"{flag}{to_hex(entry.digest)}  {'./-' if escaped == '-' else escaped}")
     if app.json or os.isatty(1):
-        app.report({entry.path: to_hex(entry.digest) for entry in artifact.manifest.files}, lambda: lines)
+        app.report(
+            {entry.path: to_hex(entry.digest) for entry in artifact.manifest.files}, lambda: lines, verbatim=True
+        )
     else:  # a program needs the exact names, even those that would steer a terminal
         click.echo("".join(line + "\n" for line in lines).encode(), nl=False)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from artifactstore.cli.app import App, paragraph, pass_app, table
+from artifactstore.cli.app import App, is_terminal, pass_app
 from artifactstore.cli.completion import complete_spec
+from artifactstore.cli.layout import paragraph, table
 from artifactstore.store.specs import stored_specs
 from artifactstore.text import duration
 from manifests.digest import short
@@ -26,14 +27,16 @@ REFRESH = 2.0
 def command(app: App, spec: str | None, watch: bool) -> None:
     """Show every spec, or one spec's grid, workers and budget.
 
-    Example: artstore status spec.json --watch
+    \b
+    Example:
+      artstore status spec.json --watch
     """
     store = app.store()
     document, shown = store.spec(spec) if spec else None, None
     while True:
         found = [store.status(each) for each in ([document] if document else stored_specs(store))]
         if found != shown:
-            if watch and sys.stdout.isatty():
+            if watch and is_terminal(sys.stdout):
                 click.clear()
             _report(app, shown := found, one=bool(spec))
         if not watch or not any(each.state in ("queued", "running") for each in found):
@@ -69,7 +72,8 @@ def _detail(found: "Status") -> Iterator[str]:
     jobs = ", ".join(f"{job} {state}" for job, state in found.jobs.items())
     remarks = [*failures, found.reason if found.reason not in failures else "", jobs and f"Slurm: {jobs}"]
     yield ""
-    for remark in (*remarks, found.next_step and f"Next: {found.next_step}"):
+    next_step = f"Next: {found.next_step}" if found.next_step.startswith("artstore") else found.next_step
+    for remark in (*remarks, next_step):
         yield from paragraph(remark)
 
 

@@ -64,7 +64,7 @@ def _serve():
     from huggingface_hub import constants
 
     assert constants.ENDPOINT.startswith("http://127.0.0.1:")
-    for module in ("hub.push", "hub.upload", "hub.pull", "audit.checklist", "cli.main"):
+    for module in ("hub.push", "hub.upload", "hub.pull", "audit.checklist", "cli.errors"):
         importlib.import_module(f"artifactstore.{module}")
     for line in sys.stdin:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,80 @@
+"""Runs a command, and turns every failure into a message, a next step and an exit code."""
+
+import errno
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from artifactstore.cli.app import App
+from artifactstore.cli.display import display_for
+from artifactstore.cli.group import cli
+from artifactstore.progress import shown_on
+from manifests.errors import ArtstoreError
+
+_GO_ON = "Finished work is kept; run the command again to go on."
+
+
+class _Terminated(BaseException):
+    """Like KeyboardInterrupt, it passes through every handler of ordinary errors."""
+
+
+def run(held_signals: set[signal.Signals]) -> int:
+    """The exit code. The held signals are let through once they can be reported."""
+    app = App(json="--json" in sys.argv)  # also when click gives up before it reaches the option
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, held_signals)
+        with shown_on(display_for(app)):
+            return int(cli.main(prog_name="artstore", obj=app, standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except BaseException as error:
+        if not (failure := _explain(error, app)):
+            raise
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here on, Ctrl-C ends us without a traceback
+    app.complain(*failure)
+    return failure[2]
+
+
+def _terminate(signum: int, frame: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers repeat it, which must not cut the saving short
+    raise _Terminated
+
+
+def _explain(error: BaseException, app: App) -> tuple[str, str, int] | None:
+    match error:
+        case click.Abort() | KeyboardInterrupt():
+            return "Interrupted", _GO_ON, 128 + signal.SIGINT
+        case _Terminated():
+            return "Stopped by SIGTERM", _GO_ON, 128 + signal.SIGTERM
+        case ArtstoreError():
+            return error.message, error.hint, error.exit_code
+        case click.UsageError():
+            command = error.ctx.command_path if error.ctx else "artstore"
+            return error.format_message(), f"See `{command} --help`.", error.exit_code
+        case OSError():
+            return *_explain_refusal(error, app.opened_store), 1
+    # A library that is interrupted while it is imported often raises an error of its own instead.
+    earlier = error.__context__
+    while earlier and not isinstance(earlier, KeyboardInterrupt | _Terminated):
+        earlier = earlier.__context__
+    return _explain(earlier, app) if earlier else None
+
+
+def _explain_refusal(error: OSError, store: Path | None) -> tuple[str, str]:
+    file = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes) else None
+    cause = f"{file}: {error.strerror}" if file else error.strerror or str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return cause, "Make room, with `artstore rm` and `artstore gc` if you like, then run the command again."
+    in_store = store and file and file.is_relative_to(store)
+    if store and in_store and error.errno in (errno.EACCES, errno.EROFS) and not os.access(store, os.W_OK):
+        return (
+            f"The store at {store} is read-only for you: {error.strerror}",
+            "Ask its owner for write access, or name a store of your own with --store.",
+        )
+    return cause, "Check the path and its permissions, then run the command again."
