@@ -52,7 +52,10 @@ def audit(store: ArtifactStore, ref: str, trust: Collection[PublicKey] = ()) -> 
         steps["held out"] = held_out_step(store, spec)
     if signed and spec:
         steps["time"] = _time(signed, spec)
-    signers = run("signers", lambda: _signers(store, approval, signed, trust)) if approval and signed else None
+    signers = None
+    if approval and signed:
+        keys: dict[Role, PublicKey] = {"approver": approval.approver, "runner": signed.runner}
+        signers = run("signers", lambda: _signers(store, keys, trust, pulled=located.pulled))
 
     facts = signed.provenance.build_definition.internal_parameters if signed else None
     return Audit(
@@ -130,14 +133,17 @@ def _time(signed: SignedProvenance, spec: Spec) -> Step:
 
 
 def _signers(
-    store: ArtifactStore, approval: SignedApproval, signed: SignedProvenance, given: Collection[PublicKey]
+    store: ArtifactStore, keys: dict[Role, PublicKey], given: Collection[PublicKey], *, pulled: bool
 ) -> tuple[dict[Role, Signer], Step]:
-    keys: dict[Role, PublicKey] = {"approver": approval.approver, "runner": signed.runner}
+    """A removed key still counts for this store's own results. Nothing shows that a pulled one is from before then."""
     signers, details, trust = {}, [], None if given else Trust(store)
     for role, key in keys.items():
-        signers[role] = Signer(key.openssh, key.fingerprint, trust.ever_trusted(key, role) if trust else key in given)
-        if trust and signers[role].trusted and not trust.trusts(key, role):
-            details.append(f"the {role}'s key has since been removed, which leaves its results valid")
+        trusted = trust.trusts(key, role) if trust else key in given
+        if trust and not trusted and trust.ever_trusted(key, role):
+            trusted = not pulled
+            outcome = "so it counts for no pulled result" if pulled else "which leaves its results valid"
+            details.append(f"the {role}'s key has been removed, {outcome}")
+        signers[role] = Signer(key.openssh, key.fingerprint, trusted)
     if unknown := [f"the {role} {signer.fingerprint}" for role, signer in signers.items() if not signer.trusted]:
         who = "--trust does not name" if given else "this store does not trust"
         return signers, Step("signers", "untrusted", f"{who} {' or '.join(unknown)}", tuple(details))

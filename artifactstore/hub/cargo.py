@@ -12,12 +12,10 @@ from artifactstore.approval.keys import SigningKey
 from artifactstore.hub import layout
 from artifactstore.hub.layout import NameRecord, RecordKind, RecordPath
 from artifactstore.hub.offers import SignedCell, approval_behind, offers_of, read_envelope, read_provenance
-from artifactstore.hub.origins import can_be_fetched_again
 from artifactstore.hub.parcel import Parcel
 from artifactstore.hub.results import locate_result, read_result
 from artifactstore.store import names
 from artifactstore.store.artifact import Artifact
-from artifactstore.store.blobs import blob_file, blob_stamp, broken
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.graph import Graph
@@ -25,7 +23,7 @@ from artifactstore.store.spec_layout import CHUNKS, SpecPaths, chunk_folder
 from artifactstore.store.specs import identify, load_spec
 from manifests.codec import encode
 from manifests.digest import Digest, digest_of, short, to_hex
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, IntegrityError
 from manifests.references import references
 from manifests.run import ChunkRecord
 
@@ -33,10 +31,11 @@ from manifests.run import ChunkRecord
 class Cargo:
     def __init__(self, store: ArtifactStore, *, with_inputs: bool) -> None:
         self.store, self._with_inputs = store, with_inputs
-        self.may_be_public = True
+        self.is_backup, self.may_be_public = False, True
         self._labels = names.labels(store)
         self.whole: dict[Digest, Artifact] = {}
-        self._named: dict[Digest, Artifact] = {}  # these travel without their files
+        self.results: set[Digest] = set()
+        self._named: dict[Digest, Artifact] = {}  # their manifests travel, with or without their files
         self._chunks: dict[Digest, str] = {}
         self._records: dict[RecordPath, tuple[bytes, str]] = {}
 
@@ -48,13 +47,13 @@ class Cargo:
 
     @classmethod
     def of_store(cls, store: ArtifactStore, key: Callable[[], SigningKey], *, may_be_public: bool = False) -> Self:
-        """All that gc would keep, apart from what the Hub still serves and the chunks behind a finished result.
+        """All that gc would keep, apart from the chunks behind a finished result.
 
         `key` is called only if there are finished cells to sign for.
         """
         cargo = cls(store, with_inputs=True)
         cargo._add_everything(cache(key))
-        cargo.may_be_public = may_be_public
+        cargo.is_backup, cargo.may_be_public = True, may_be_public
         return cargo
 
     def parcels(self, below: Callable[[str], str]) -> list[Parcel]:
@@ -63,22 +62,20 @@ class Cargo:
         def record(path: RecordPath, data: bytes, owner: str) -> Parcel:
             return Parcel(below(str(path)), len(data), path.digest, data, owner)
 
-        def blob(path: str, digest: Digest, owner: str) -> Parcel:
-            if (stamp := blob_stamp(self.store, digest)) is None:
-                raise broken(self.store, digest, f"A file of {owner}")
-            return Parcel(below(path), stamp[0], digest, blob_file(self.store, digest), owner)
-
         parcels = []
         for digest, artifact in self._named.items():
             owner, whole = self.label(artifact), digest in self.whole
             if whole:
                 paths = zip(layout.file_paths(digest, artifact.manifest), artifact.manifest.files, strict=True)
-                parcels += [blob(path, entry.digest, owner) for path, entry in paths]
+                parcels += [
+                    Parcel.of_blob(self.store, below(path), each.size, each.digest, owner) for path, each in paths
+                ]
             for note in map(encode, artifact.notes):
                 parcels.append(record(RecordPath("notes", (digest,), digest_of(note)), note, owner))
             manifest = RecordPath("manifests" if whole else "inputs", (), digest)
             parcels.append(record(manifest, artifact.manifest.to_bytes(), owner))
-        parcels += [blob(layout.blob_path(digest), digest, owner) for digest, owner in self._chunks.items()]
+        for digest, owner in self._chunks.items():
+            parcels.append(Parcel.of_blob(self.store, below(layout.blob_path(digest)), None, digest, owner))
         for path in sorted(self._records, key=lambda path: get_args(RecordKind).index(path.kind)):
             parcels.append(record(path, *self._records[path]))
         return list({parcel.path: parcel for parcel in parcels}.values())
@@ -91,7 +88,11 @@ class Cargo:
             artifact = find_artifact(self.store, identify(self.store, ref))
             if artifact is None or artifact.kind == "result":
                 located = locate_result(self.store, ref)
-                self._add_result(located.spec, located.path)
+                if located.result not in (None, self._add_result(located.spec, located.path)):
+                    raise IntegrityError(
+                        f"{ref} is not the signed result of its spec, {short(located.spec)}",
+                        hint="Name the spec to push the signed one. `artstore audit` says what differs.",
+                    )
             else:
                 artifact.require_bytes(artifact.manifest.files)
                 self._add_artifact(artifact, whole=True)
@@ -117,7 +118,6 @@ class Cargo:
                 self._add_cells(spec, key)
         for name in names.all_names(self.store):
             self._add_name(name, names.history(self.store, name))
-        self.whole = {digest: each for digest, each in self.whole.items() if not can_be_fetched_again(self.store, each)}
 
     def _add_artifact(self, artifact: Artifact, *, whole: bool) -> None:
         if whole:
@@ -135,7 +135,7 @@ class Cargo:
             self._add_artifact(artifact, whole=self._with_inputs and not artifact.only_named)
         self._add_record("specs", (), document.data, f"spec {short(spec)}")
 
-    def _add_result(self, spec: Digest, path: str) -> None:
+    def _add_result(self, spec: Digest, path: str) -> Digest:
         signed = read_provenance(self.store, spec, path)
         approval, artifact = approval_behind(self.store, signed), load_artifact(self.store, signed.result)
         if read_result(self.store, artifact).contains_inputs and not self._with_inputs:
@@ -147,6 +147,8 @@ class Cargo:
         self._add_artifact(artifact, whole=True)
         self._add_record("approvals", (spec, approval.digest), encode(approval.envelope), self.label(artifact))
         self._add_record("results", (spec, signed.result), encode(signed.envelope), self.label(artifact))
+        self.results.add(signed.result)
+        return signed.result
 
     def _add_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> None:
         owner = f"finished work of spec {short(spec)}"

@@ -48,7 +48,7 @@ def fetch(store: ArtifactStore, source: str, select: Select | None = None) -> Fe
     files = [listed[path] for path in paths]
     digests = {file: digest for file in files if (digest := _stored_as(store, file))}
     missing = [file for file in files if file not in digests]
-    digests.update(zip(missing, download(store, missing, sources, matches_hub), strict=True))
+    digests.update(zip(missing, download(store, missing, sources, _matches_hub), strict=True))
     known.remember(store, {file.xet_hash or file.oid: digests[file] for file in missing if not file.declared})
     return Fetched([Entry(path, listed[path].size, digests[listed[path]]) for path in paths], str(pinned))
 
@@ -64,7 +64,7 @@ def _in_client_cache(address: Address, file: RemoteFile) -> Path:
     return Path(constants.HF_HUB_CACHE, repo, "blobs", file.lfs.oid if file.lfs else file.xet_hash or file.oid)
 
 
-def matches_hub(file: RemoteFile, local: Path, digest: Digest) -> bool:
+def _matches_hub(file: RemoteFile, local: Path, digest: Digest) -> bool:
     if file.declared:
         return digest == file.declared
     if file.in_git:

@@ -1,6 +1,5 @@
 """Limits for the Hub client's own requests, which have no time-out and may wait or loop without end."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,8 +38,6 @@ def guarded_client(advance: Advance = lambda amount: None) -> Iterator[None]:
 
     vars(session)["send"] = guarded_send
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
-            yield
+        yield
     finally:
         vars(session).pop("send", None)

@@ -1,24 +1,32 @@
-"""Whether an artifact can be fetched again. An origin is only a claim, and commits can vanish, so the Hub is asked."""
+"""Whether an artifact can be fetched again, so that a backup may leave it out.
+
+An origin is only a claim, and commits can vanish. So its files are confirmed as strictly as those of a push.
+"""
 
 from contextlib import suppress
 
 from artifactstore.hub.address import Address
-from artifactstore.hub.fetch import matches_hub
+from artifactstore.hub.confirm import Confirmer
 from artifactstore.hub.listing import list_files
+from artifactstore.hub.parcel import Parcel
 from artifactstore.hub.remote import Remote
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from manifests.errors import ArtstoreError
 
 
-def can_be_fetched_again(store: ArtifactStore, artifact: Artifact) -> bool:
+def origin_that_serves(store: ArtifactStore, artifact: Artifact, *, deep: bool) -> str | None:
     for origin in artifact.origins:
         with suppress(ArtstoreError):  # when in doubt, it is sent
-            address = Address.parse(origin)
-            there = list_files(Remote(address), address) if address.pinned else {}
-            if all(
-                entry.path in there and matches_hub(there[entry.path], store.blob_path(entry.digest), entry.digest)
-                for entry in artifact.manifest.files
-            ):
-                return True
-    return False
+            if _serves(store, Address.parse(origin), artifact, deep=deep):
+                return origin
+    return None
+
+
+def _serves(store: ArtifactStore, origin: Address, artifact: Artifact, *, deep: bool) -> bool:
+    remote, entries = Remote(origin), artifact.manifest.files
+    there = list_files(remote, origin) if origin.pinned else {}
+    if not all(entry.path in there for entry in entries):
+        return False
+    parcels = [Parcel.of_blob(store, there[each.path].path, each.size, each.digest, each.path) for each in entries]
+    return len(Confirmer(store, remote, deep=deep).confirm(origin.revision, parcels)) == len(parcels)

@@ -1,8 +1,10 @@
 """One file on its way to the Hub."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from artifactstore.store.blobs import blob_file, blob_stamp, broken
+from artifactstore.store.core import ArtifactStore
 from artifactstore.store.disk import read_file
 from artifactstore.store.hashing import hash_file
 from manifests.digest import Digest, digest_of
@@ -15,6 +17,20 @@ class Parcel(NamedTuple):
     digest: Digest
     source: str | bytes  # a blob's file, or a record itself
     owner: str  # what it is part of, in words
+
+    @classmethod
+    def of_blob(cls, store: ArtifactStore, path: str, size: int | None, digest: Digest, owner: str) -> Self:
+        """`size` is what a manifest says, if one does."""
+        stamp = blob_stamp(store, digest)
+        if stamp is None or size not in (None, stamp[0]):
+            raise broken(store, digest, f"A file of {owner}")
+        return cls(path, stamp[0], digest, blob_file(store, digest), owner)
+
+    def start(self, size: int) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source[:size]
+        with open(self.source, "rb", buffering=0) as file:
+            return file.read(size)
 
     def read(self) -> bytes:
         content = self.source if isinstance(self.source, bytes) else read_file(self.source)

@@ -7,6 +7,7 @@ from artifactstore.hub.address import Address
 from artifactstore.hub.cargo import Cargo
 from artifactstore.hub.confirm import Confirmer, Method
 from artifactstore.hub.layout import artifact_folder
+from artifactstore.hub.origins import origin_that_serves
 from artifactstore.hub.parcel import Parcel, size_of
 from artifactstore.hub.remote import Remote
 from artifactstore.text import count
@@ -38,6 +39,7 @@ class Receipt(Record, frozen=True):
     uploaded_bytes: int
     artifacts: list[PushedArtifact]
     files: list[ConfirmedFile]
+    left_to_origins: dict[Digest, str]  # artifacts of a backup that other commits hold, by their addresses
 
     def to_bytes(self) -> bytes:
         return msgspec.json.encode(self)
@@ -61,6 +63,7 @@ class Checked(msgspec.Struct, frozen=True):
     commit: str | None  # None: there is no such repo, or the token may not see it
     confirmed_files: int
     only_here: list[OnlyHere]
+    left_to_origins: dict[Digest, str]
 
     def __bool__(self) -> bool:
         return self.safe
@@ -72,7 +75,7 @@ def push(cargo: Cargo, to: str, *, public: bool = False, deep: bool = False) -> 
     address = Address.parse(to)
     if address.pinned:
         raise BadInputError(f"{to} names a commit, which cannot change", hint="Leave out the part after @.")
-    remote, store = Remote(address), cargo.store
+    remote, store, left = Remote(address), cargo.store, _leave_to_origins(cargo, deep=deep)
     parcels, confirmer = cargo.parcels(address.below), Confirmer(store, remote, deep=deep)
     if not parcels:
         raise BadInputError(f"The store at {store.root} holds nothing to push", hint="Name another with --store.")
@@ -95,14 +98,15 @@ def push(cargo: Cargo, to: str, *, public: bool = False, deep: bool = False) -> 
         for digest, artifact in cargo.whole.items()
     ]
     files = [ConfirmedFile(parcel.path, parcel.size, parcel.digest, confirmed[parcel.path]) for parcel in parcels]
-    receipt = Receipt(str(address.at(commit)), commit, timestamp(), len(absent), size_of(absent), artifacts, files)
+    pinned = str(address.at(commit))
+    receipt = Receipt(pinned, commit, timestamp(), len(absent), size_of(absent), artifacts, files, left)
     store.publish({receipt.path: receipt.to_bytes()})
     return receipt
 
 
 def check(cargo: Cargo, to: str, *, deep: bool = False) -> Checked:
     """Ask the Hub, and no receipt, about all that a `push` of the cargo would send. Nothing is written to the Hub."""
-    address = Address.parse(to)
+    address, left = Address.parse(to), _leave_to_origins(cargo, deep=deep)
     remote, parcels = Remote(address), cargo.parcels(address.below)
     head = remote.find_head()
     confirmed = Confirmer(cargo.store, remote, deep=deep).confirm(head.sha, parcels) if head else {}
@@ -111,7 +115,17 @@ def check(cargo: Cargo, to: str, *, deep: bool = False) -> Checked:
         if parcel.path not in confirmed:
             absent.setdefault(parcel.owner, []).append(parcel)
     only_here = [OnlyHere(owner, len(files), size_of(files)) for owner, files in absent.items()]
-    return Checked(not only_here, head.sha if head else None, len(confirmed), only_here)
+    return Checked(not only_here, head.sha if head else None, len(confirmed), only_here, left)
+
+
+def _leave_to_origins(cargo: Cargo, *, deep: bool) -> dict[Digest, str]:
+    """Take out of a backup what the Hub still serves. A result stays, since `pull` needs it beside its provenance."""
+    left = {}
+    for digest in sorted(set(cargo.whole) - cargo.results) if cargo.is_backup else ():
+        if origin := origin_that_serves(cargo.store, cargo.whole[digest], deep=deep):
+            left[digest] = origin
+            del cargo.whole[digest]
+    return left
 
 
 def _require_consent(address: Address, cargo: Cargo, *, public: bool) -> None:

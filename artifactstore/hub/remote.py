@@ -1,8 +1,9 @@
-"""Reading a repo: its head, its tree and its files. Every request has a time limit and bounded retries.
+"""A repo: its head, tree, files and commits. Every request has a time limit, and all but a commit bounded retries.
 
 Nothing here checks content. The callers hash what they read.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +21,6 @@ from artifactstore.hub.retries import (
     FAILURES,
     NoSuchPathError,
     NotOnHubError,
-    NotYetError,
     Patience,
     TooLargeError,
     timeout,
@@ -36,6 +36,10 @@ T = TypeVar("T")
 class Head(msgspec.Struct, frozen=True):
     sha: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40,64}$")]
     private: bool = False
+
+
+class _Commit(msgspec.Struct, rename="camel"):
+    commit_oid: str
 
 
 class _XetToken(msgspec.Struct, rename="camel"):
@@ -94,6 +98,17 @@ class Remote:
     def preupload(self, question: dict[str, Any], answer: type[T]) -> T:
         return self._parse(self._ask("POST", f"{self._api}/preupload/{self._revision}", json=question), answer)
 
+    def commit(self, parent: str, summary: str, lines: Sequence[dict[str, Any]]) -> str:
+        """One try, since a commit that fails may have landed.
+
+        The client's `create_commit` would leave out files unasked, and at times the check of the parent too.
+        """
+        header = {"key": "header", "value": {"summary": summary, "description": "", "parentCommit": parent}}
+        body = b"".join(json.dumps(line).encode() + b"\n" for line in (header, *lines))
+        headers = self._headers | {"content-type": "application/x-ndjson"}
+        reply = _request("POST", f"{self._api}/commit/{self._revision}", headers, content=body)
+        return self._parse(reply, _Commit).commit_oid
+
     def xet_access(self, purpose: str) -> dict[str, Any]:
         """What hf_xet needs to "read" or "write". It would ask for a first token without a time limit."""
         url = f"{self._api}/xet-{purpose}-token/{self._revision}"
@@ -113,7 +128,7 @@ class Remote:
                         raise IntegrityError(f"The Hub sent more of {file.path} than the {file.size:,} bytes it lists")
                     yield piece
                 if done < file.size:
-                    raise NotYetError(f"{file.path} ended early")
+                    raise ConnectionError(f"{file.path} ended early")
             except FAILURES as error:
                 failures += 1
                 self.patience.wait_or_raise(error, failures)
@@ -139,12 +154,7 @@ class Remote:
         return xet.open_session().new_download_stream_group(**self.xet_access("read"))
 
     def _ask(self, method: str, url: str, **content: Any) -> httpx.Response:
-        def send() -> httpx.Response:
-            reply = get_session().request(method, url, headers=self._headers, timeout=timeout(), **content)
-            hf_raise_for_status(reply)
-            return reply
-
-        return self.patience.call(send)
+        return self.patience.call(lambda: _request(method, url, self._headers, **content))
 
     def _parse(self, reply: httpx.Response, kind: type[T]) -> T:
         try:
@@ -153,3 +163,9 @@ class Remote:
             raise ArtstoreError(
                 f"The answer about {self.address} is not the Hub's: {error}", hint="Check any proxy and HF_ENDPOINT."
             ) from None
+
+
+def _request(method: str, url: str, headers: dict[str, str], **content: Any) -> httpx.Response:
+    reply = get_session().request(method, url, headers=headers, timeout=timeout(), **content)
+    hf_raise_for_status(reply)
+    return reply

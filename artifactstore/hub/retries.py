@@ -40,10 +40,6 @@ class TooLargeError(ArtstoreError):
     """The Hub refused a request for its size."""
 
 
-class NotYetError(ConnectionError):
-    """The Hub gave an answer that should change shortly, such as a head that lags."""
-
-
 def timeout() -> httpx.Timeout:
     return httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS)
 

@@ -7,14 +7,14 @@ seen to be free, and after any doubt the paths are looked up again.
 import time
 from collections.abc import Sequence
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import HfApi
 
 from artifactstore.hub.confirm import Confirmer
 from artifactstore.hub.guard import guarded_client
 from artifactstore.hub.parcel import Parcel, size_of
 from artifactstore.hub.remote import Head, Remote
-from artifactstore.hub.retries import FAILURES, NotOnHubError, NotYetError, status_of
-from artifactstore.hub.staging import stage
+from artifactstore.hub.retries import FAILURES, NotOnHubError, status_of
+from artifactstore.hub.staging import Staged, inline, stage
 from artifactstore.progress import track
 from artifactstore.text import count
 
@@ -31,8 +31,7 @@ ZARR_RULE = b"**/*.zarr/**/[0-9]* filter=lfs diff=lfs merge=lfs -text\n"
 class Uploader:
     def __init__(self, remote: Remote, confirmer: Confirmer) -> None:
         self._remote, self._confirmer = remote, confirmer
-        self._api = HfApi(library_name="artstore")
-        self._staged: dict[str, CommitOperationAdd] = {}
+        self._staged: dict[Parcel, Staged] = {}
         self._files_a_commit = FILES_A_COMMIT
         self._shown = 0
 
@@ -42,7 +41,7 @@ class Uploader:
         def create() -> None:
             try:
                 with guarded_client():
-                    self._api.create_repo(address.repo, repo_type=address.repo_type, private=True)
+                    HfApi(library_name="artstore").create_repo(address.repo, repo_type=address.repo_type, private=True)
             except FAILURES as error:
                 # A conflict means that someone else is creating it, or has just done so.
                 if status_of(error) != 409 or not self._remote.find_head():
@@ -88,23 +87,23 @@ class Uploader:
             self._files_a_commit = max(self._files_a_commit // 2, 1 + FILES_A_COMMIT // 8)
 
     def _next_batch(self, pending: Sequence[Parcel]) -> Sequence[Parcel]:
-        total = inline = 0
+        total = small = 0
         for number, parcel in enumerate(pending[: self._files_a_commit]):
-            if total >= BYTES_A_COMMIT or inline >= INLINE_BYTES_A_COMMIT:
+            if total >= BYTES_A_COMMIT or small >= INLINE_BYTES_A_COMMIT:
                 return pending[:number]
             total += parcel.size
-            inline += parcel.size if parcel.size <= LARGEST_INLINE else 0
+            small += parcel.size if parcel.size <= LARGEST_INLINE else 0
         return pending[: self._files_a_commit]
 
     def _commit(self, parent: str, batch: Sequence[Parcel]) -> str:
-        if new := [parcel for parcel in batch if parcel.path not in self._staged]:
-            staged, digests = stage(self._remote, parent, new, self._show)
-            self._staged |= staged
-            self._confirmer.digests |= digests
-        message = f"Add {count(len(batch), 'file')} with artstore"
-        additions = [self._staged[parcel.path] for parcel in batch]
+        if new := [parcel for parcel in batch if parcel not in self._staged]:
+            self._staged |= stage(self._remote, parent, new, self._show)
+        self._confirmer.digests |= {
+            each.hub_hash: parcel.digest for parcel, each in self._staged.items() if each.hub_hash
+        }
+        summary, lines = f"Add {count(len(batch), 'file')} with artstore", [self._staged[each].line for each in batch]
         began = time.monotonic()
-        commit = self._create_commit(self._with_zarr_rule(parent, batch), additions, message)
+        commit = self._remote.commit(self._with_zarr_rule(parent, batch), summary, lines)
         if time.monotonic() - began < QUICK_COMMIT_SECONDS:
             self._files_a_commit = min(2 * self._files_a_commit, 4 * FILES_A_COMMIT)
         self._staged.clear()
@@ -119,20 +118,4 @@ class Uploader:
         if ZARR_RULE in rules:
             return commit
         extended = rules + (b"\n" if rules and not rules.endswith(b"\n") else b"") + ZARR_RULE
-        return self._create_commit(commit, [CommitOperationAdd(ATTRIBUTES, extended)], "Keep zarr chunks in LFS")
-
-    def _create_commit(self, parent: str, additions: list[CommitOperationAdd], message: str) -> str:
-        address = self._remote.address
-        with guarded_client():
-            made = self._api.create_commit(
-                address.repo,
-                additions,
-                commit_message=message,
-                repo_type=address.repo_type,
-                revision=address.revision,
-                parent_commit=parent,
-            )
-        # With nothing to add, the client returns the head as if it were ours, and never checks the parent.
-        if not additions[0]._is_committed:
-            raise NotYetError("its head does not yet show files that it already holds")
-        return made.oid
+        return self._remote.commit(commit, "Keep zarr chunks in LFS", [inline(ATTRIBUTES, extended)])

@@ -22,7 +22,7 @@ SILENCE_A_BYTE = 20 / 2**30  # at the end, the server checks all that was sent b
 
 
 class Sent(NamedTuple):
-    xet_hash: str
+    xet_hash: str | None  # None: it went by LFS
     digest: Digest
 
 
@@ -30,9 +30,10 @@ def open_session() -> Any:
     from hf_xet import XetConfig, XetSession
 
     config = XetConfig().with_config("client.read_timeout", timedelta(seconds=retries.SILENCE_SECONDS))
-    return XetSession(
-        config=config.with_config("telemetry.enabled", False) if constants.HF_HUB_DISABLE_TELEMETRY else config
-    )
+    config = config.with_config("chunk_cache.size_bytes", 0)  # reading back must ask the Hub itself
+    if constants.HF_HUB_DISABLE_TELEMETRY:
+        config = config.with_config("telemetry.enabled", False)
+    return XetSession(config=config)
 
 
 def send(access: dict[str, Any], sources: Sequence[str | bytes], advance: Advance) -> list[Sent]:

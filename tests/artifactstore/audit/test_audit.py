@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -64,12 +65,13 @@ class Chain:
         blobs = [self.store.blob_path(entry.digest) for entry in self.store.resolve(digest).manifest.files]
         return blobs + list((self.store.root / artifact_folder(digest)).iterdir())
 
-    def resigned(self, key, result):
-        """The seal as `key` would sign it over `result`."""
+    def resigned(self, key, result, **definition):
+        """The seal as `key` would sign it over `result`, with other parts of its build definition."""
         provenance = msgspec.to_builtins(
             SignedProvenance.verify(decode(self.seal.read_bytes(), Envelope, "")).provenance
         )
         provenance["buildDefinition"]["internalParameters"]["runner"] = key.public.openssh
+        provenance["buildDefinition"] |= definition
         return encode(sign(key, PROVENANCE_TYPE, [Resource.of("result", result)], provenance))
 
 
@@ -165,6 +167,36 @@ def test_provenance_over_the_result_of_another_spec_is_refused(chain):
     with replaced(chain.seal, chain.resigned(chain.runner, result.digest)):
         assert chain.failed() == ["result"]
         assert chain.failed(chain.result.digest) == ["provenance"]
+
+
+def test_a_result_must_name_the_environment_of_its_provenance(chain):
+    with chain.result.open("result.json") as file:
+        content = json.load(file)
+    content["environment"]["device"] = "another"
+    result = add_files(chain.store, {"result.json": json.dumps(content).encode()}, kind="result")
+
+    with replaced(chain.seal, chain.resigned(chain.runner, result.digest)):
+        assert chain.failed() == ["result"]
+
+
+def test_provenance_that_names_other_inputs_or_another_spec_is_refused(chain):
+    approval = digest_of(decode(chain.approval.read_bytes(), Envelope, "").payload)
+    changes = {
+        "spec": {"resolvedDependencies": []},
+        "provenance": {"externalParameters": {"spec": digest_of(b"another spec"), "approval": approval}},
+    }
+    for link, definition in changes.items():
+        with replaced(chain.seal, chain.resigned(chain.runner, chain.result.digest, **definition)):
+            assert chain.failed() == [link]
+
+
+def test_an_approval_of_another_spec_is_refused(chain):
+    other = sign_approval(replace(chain.document, digest=digest_of(b"another spec")), chain.approver, 60, again=False)
+    chain.store.publish({SpecPaths(chain.document.digest).approval(other.digest): encode(other.envelope)})
+    request = {"spec": chain.document.digest, "approval": other.digest}
+
+    with replaced(chain.seal, chain.resigned(chain.runner, chain.result.digest, externalParameters=request)):
+        assert chain.failed() == ["approval"]
 
 
 def test_keys_named_by_the_reader_replace_those_of_the_store(chain, tmp_path):

@@ -102,7 +102,7 @@ def test_a_refused_transfer_is_a_clear_failure(hub, run, store, model):
     hub.inject("put_xorb" if run.xet else "lfs_put", *[faults.refuse(403)] * 100)
 
     assert "403" in run("push", "model", TO, code=1).stderr
-    assert hub.calls["preupload"] == 1
+    assert hub.calls["preupload"] == (1 if run.xet else 2)  # before an LFS upload, the client asks for itself
     assert_no_receipt(store)
 
 

@@ -134,6 +134,36 @@ def test_a_damaged_blob_is_never_committed(hub, run, store, model, path):
     assert not hub.calls["commit"]
 
 
+def test_a_blob_cut_short_here_is_not_blamed_on_the_hub(hub, with_xet, store, model):
+    with_xet("push", "model", TO)
+    blob = store.blob_path(model.entry("weights.bin").digest)
+    blob.unlink()
+    blob.write_bytes(b"short")
+
+    assert "damaged in the store" in with_xet("push", "--check", TO, code=3).stderr
+
+
+@pytest.mark.parametrize("xet_v2", [False, True])
+def test_a_commit_says_what_the_clients_own_would(hub, with_xet, model, model_files, monkeypatch, xet_v2):
+    hub.repos[REPO], hub.repos["lab/theirs"] = Repo(xet_v2=xet_v2), Repo(xet_v2=xet_v2)
+    requests, commit = [], hub._commit
+    monkeypatch.setattr(hub, "_commit", lambda request, **rest: requests.append(request) or commit(request, **rest))
+    model.get("copy")
+    script = f"""
+from huggingface_hub import CommitOperationAdd, create_commit
+files = [CommitOperationAdd("{artifact_folder(model.digest)}/" + path, "copy/" + path) for path in {list(model_files)}]
+create_commit("lab/theirs", files, commit_message="Add", parent_commit="{hub.repos["lab/theirs"].head}")
+"""
+    with_xet("push", "model", TO)
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+    (our_header, *ours), (their_header, *theirs) = (request.body.splitlines() for request in requests)
+    assert len(theirs) == len(model_files)
+    assert set(theirs) <= set(ours)
+    assert json.loads(our_header)["value"].keys() == json.loads(their_header)["value"].keys()
+    assert len({request.headers["Content-Type"] for request in requests}) == 1
+
+
 def test_check_asks_the_head_and_lists_what_exists_only_here(hub, run, store, model):
     assert "was not found" in run("push", "--check", TO, code=1).stderr
     assert not hub.repos
@@ -151,10 +181,11 @@ def test_check_asks_the_head_and_lists_what_exists_only_here(hub, run, store, mo
 
 def test_a_backup_leaves_out_what_a_pinned_commit_still_holds(hub, run, store):
     files = {"config.json": b"{}", "weights.bin": random.Random(1).randbytes(2_000)}
-    hub.write("lab/base", {f"v1/{path}": content for path, content in files.items()})
+    commit = hub.write("lab/base", {f"v1/{path}": content for path, content in files.items()})
     run("add", "hf://lab/base/v1", "--name", "base")
 
     assert run.json("push", "--all", TO)["artifacts"] == []
+    assert f"while this commit lasts: hf://lab/base@{commit}/v1" in run("push", "--check", TO).stdout
     run("pull", TO, "--store", "new")
     assert contents(Store("new").resolve("base")) == files
 
@@ -162,6 +193,24 @@ def test_a_backup_leaves_out_what_a_pinned_commit_still_holds(hub, run, store):
     assert "left to their origin" in run("pull", TO, "--store", "late", code=1).stderr
     assert "files base" in run("push", "--check", TO, code=1).stdout
     assert len(run.json("push", "--all", TO)["artifacts"]) == 1
+
+
+def test_an_origins_declared_sha256_is_no_excuse(hub, run, store):
+    files = {"weights.bin": random.Random(1).randbytes(2_000)}
+    add_files(store, files, origin=f"hf://lab/base@{hub.write('lab/base', files)}", kind="files")
+    run("push", "--all", TO)
+    hub.corrupt("lab/base", "weights.bin")
+
+    run("push", "--check", TO, code=1)
+
+
+def test_deep_reads_an_origin_back_too(hub, with_xet, store):
+    files = {"config.json": b"{}"}
+    add_files(store, files, origin=f"hf://lab/base@{hub.write('lab/base', files)}", kind="files")
+    with_xet("push", "--all", TO)
+    hub.corrupt("lab/base", "config.json")
+
+    with_xet("push", "--check", TO, "--deep", code=1)
 
 
 def test_an_origin_that_holds_other_bytes_is_no_excuse(hub, with_xet, store):

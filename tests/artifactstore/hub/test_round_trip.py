@@ -13,8 +13,12 @@ import pytest
 from artifactstore import Store
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.trust import Trust
+from artifactstore.hub.layout import RecordPath
 from artifactstore.hub.offers import adopt_offers
 from artifactstore.store.spec_layout import SpecPaths
+from manifests.artifact import Entry, Manifest, Note
+from manifests.codec import encode
+from manifests.digest import digest_of
 from manifests.errors import ArtstoreError, NotApprovedError
 from tests.support.cli import artstore
 from tests.support.hub.server import TOKEN
@@ -107,6 +111,34 @@ def test_a_result_that_holds_inputs_needs_with_inputs(hub, with_xet, lab):
     with_xet("push", "spec.json", TO, "--with-inputs")
 
 
+def test_a_result_that_was_never_signed_is_not_taken_for_the_signed_one(hub, with_xet, lab, finished):
+    other = add_files(lab.store, contents(finished.artifact) | {"more.txt": b"only here"}, kind="result")
+
+    assert "not the signed result" in with_xet("push", other.digest, TO, code=3).stderr
+
+
+def test_a_backup_holds_a_result_even_if_it_has_an_origin(hub, with_xet, lab, finished):
+    files = contents(finished.artifact)
+    add_files(lab.store, files, origin=f"hf://lab/paper@{hub.write('lab/paper', files)}", kind="files")
+    with_xet("push", "--all", TO)
+
+    with_xet("pull", TO, "--store", "new")
+
+    assert contents(Store("new").resolve(finished.artifact.digest)) == files
+
+
+def test_a_removed_key_vouches_for_no_pulled_result(hub, with_xet, lab, finished, key):
+    with_xet("push", "spec.json", TO)
+    wipe(lab)
+    with_xet("pull", TO)
+    Trust(lab.store).add(key, ["approver", "runner"])
+    assert lab.store.audit("spec.json")
+
+    Trust(lab.store).remove(key.fingerprint)
+
+    assert not lab.store.audit("spec.json")
+
+
 def test_a_pulled_result_counts_as_ones_own_only_once_its_signers_are_trusted(hub, with_xet, lab, finished, key):
     with_xet("push", "spec.json", TO)
     wipe(lab)
@@ -118,9 +150,11 @@ def test_a_pulled_result_counts_as_ones_own_only_once_its_signers_are_trusted(hu
     with pytest.raises(NotApprovedError):
         lab.store.eval("spec.json")
     for role in ("approver", "runner"):
+        Trust(lab.store).add(key, [role])
         with pytest.raises(NotApprovedError):
             lab.store.result(finished.artifact.digest)
-        Trust(lab.store).add(key, [role])
+        Trust(lab.store).remove(key.fingerprint)
+    Trust(lab.store).add(key, ["approver", "runner"])
     Trust(lab.store).set_separate(True)
     with pytest.raises(NotApprovedError):
         lab.store.result("spec.json")
@@ -195,6 +229,36 @@ def test_any_changed_or_missing_file_on_the_hub_stops_the_pull_before_anything_s
         hub.write(REPO, {path: sent[path]})
 
         assert not [*Path(f"reader-{number}").glob("artifacts/*"), *Path(f"reader-{number}").glob("specs/*")]
+
+
+@pytest.mark.parametrize("flaw", ["a path that leaves", "a manifest spelt otherwise", "a note about another"])
+def test_a_record_that_push_would_not_write_stops_the_pull_before_anything_shows(hub, with_xet, model, flaw):
+    with_xet("push", "model", TO)
+    manifest = Manifest((Entry("../x" if flaw == "a path that leaves" else "x", 0, digest_of(b"")),)).to_bytes()
+    manifest += b" " * (flaw == "a manifest spelt otherwise")
+    hub.write(REPO, {str(RecordPath("inputs", (), digest_of(manifest))): manifest})
+    if flaw == "a note about another":
+        note = encode(Note(model.digest, "slice"))
+        hub.write(REPO, {str(RecordPath("notes", (digest_of(manifest),), digest_of(note))): note})
+
+    with_xet("pull", TO, "--store", "new", code=3)
+
+    assert not list(Path("new").glob("blobs/*/*"))
+    assert not Store("new").ls()
+
+
+def test_a_pull_leaves_this_stores_own_result_in_place(hub, with_xet, lab, finished, key):
+    with_xet("push", "spec.json", TO)
+    wipe(lab)
+    lab.store.eval(document := lab.approved())
+    seal = lab.store.root / SpecPaths(document.digest).seal
+    own = seal.read_bytes()
+
+    with_xet("pull", TO)
+    lab.store.eval(document)
+
+    assert len(list(lab.store.root.glob("specs/*/offers/result-*"))) == 1
+    assert seal.read_bytes() == own
 
 
 def test_a_backup_restores_names_versions_and_lineage(hub, run, store, model, model_files):
