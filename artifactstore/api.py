@@ -82,13 +82,12 @@ class Store(ArtifactStore):
         self, spec: SpecRef, *, key: Key = None, devices: Sequence[int] | None = None, jobs: int | None = None
     ) -> SealedResult:
         """Run an approved spec under a guardian, or give its result if it has one. This resumes a cancelled spec."""
-        from artifactstore.runs.cancel import resume
         from artifactstore.runs.devices import DeviceRequest
-        from artifactstore.runs.supervisor import evaluate
+        from artifactstore.runs.supervisor import evaluate, resume_if_cancelled
 
-        document = self.spec(spec)
-        resume(self, document)
-        evaluate(self, document, self._key(key), DeviceRequest(devices, jobs))
+        document, runner = self.spec(spec), self._key(key)
+        resume_if_cancelled(self, document, runner)
+        evaluate(self, document, runner, DeviceRequest(devices, jobs))
         return self.result(document)
 
     def work(
@@ -104,7 +103,7 @@ class Store(ArtifactStore):
         from artifactstore.runs.devices import DeviceRequest
         from artifactstore.runs.queue import work
 
-        wanted = self.spec(only).digest if only else None
+        wanted = self.spec(only) if only else None
         return work(self, self._key(key), DeviceRequest(devices, jobs), only=wanted, watch=watch)
 
     def submit(
@@ -118,13 +117,11 @@ class Store(ArtifactStore):
         account: str | None = None,
     ) -> Job:
         """Submit a Slurm job array of workers for an approved spec. The jobs read the key from its file."""
-        from artifactstore.runs.cancel import resume
         from artifactstore.runs.slurm import SlurmRequest, submit
         from artifactstore.runs.supervisor import cleared_to_run
 
         document, runner = self.spec(spec), self._key(key)
         approved = cleared_to_run(self, document, runner)
-        resume(self, document)
         return submit(approved, runner.file, SlurmRequest(workers, partition, gpus, account))
 
     def cancel(self, spec: SpecRef) -> None:

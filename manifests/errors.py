@@ -15,6 +15,10 @@ class ArtstoreError(Exception):
         self.hint = hint
 
 
+class StoreBusyError(ArtstoreError):
+    """Another process got in the way of a write. The same command may well succeed later."""
+
+
 class BadInputError(ArtstoreError):
     """A file, recipe or argument cannot be used as it is."""
 
@@ -53,8 +57,8 @@ class CancelledError(ArtstoreError):
 
 def with_exit_code(code: int, message: str, hint: str) -> ArtstoreError:
     """Rebuild an error that was recorded, or that came from another process."""
-    kind = next((kind for kind in ArtstoreError.__subclasses__() if kind.exit_code == code), ArtstoreError)
-    return kind(message, hint)
+    kinds = {kind.exit_code: kind for kind in ArtstoreError.__subclasses__() if "exit_code" in vars(kind)}
+    return kinds.get(code, ArtstoreError)(message, hint)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

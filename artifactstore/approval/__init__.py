@@ -1,1 +1,1 @@
-"""Keys, trust, approvals and the audit of a result's chain."""
+"""Keys, trust and approvals."""

@@ -11,7 +11,7 @@ from artifactstore.approval.prepared import require_prepared
 from artifactstore.approval.signing import SignedApproval, sign, timestamp
 from artifactstore.approval.trust import Trust
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.spec_layout import RunPaths, SpecPaths
+from artifactstore.store.spec_layout import RunPaths, SpecPaths, retired
 from manifests.attestation import APPROVAL_TYPE, Approval, Envelope, Resource
 from manifests.codec import Record, decode
 from manifests.digest import Digest, short
@@ -42,7 +42,7 @@ class ApprovedSpec:
 
     @property
     def replaced(self) -> bool:
-        return _grants(self.store, self.document.digest)[-1].approval != self.approval.digest
+        return _grants(self.store, self.document.digest)[-1:] != [Grant(self.approval.digest)]
 
     def require_live(self, runner: PublicKey | None = None) -> None:
         """Check all that can change after signing. A guardian repeats this while it runs."""
@@ -50,8 +50,8 @@ class ApprovedSpec:
         hint = f"Have it approved again: artstore approve {name}{' --again' if self.started else ''}"
         if records.exists(self.store, self.paths.revoked):
             raise NotApprovedError(f"The approval of spec {name} was revoked", hint)
-        if not self.started and timestamp() >= self.approval.terms.expires:
-            raise NotApprovedError(f"The approval of spec {name} expired at {self.approval.terms.expires}", hint)
+        if not self.started:
+            _require_unexpired(self.approval)
         trust = Trust(self.store)
         trust.require(self.approval.approver, "approver")
         if runner:
@@ -106,6 +106,8 @@ def grant(store: ArtifactStore, document: SpecDocument, approval: SignedApproval
             return False
         if grants and not approval.terms.again and _stays_in_force(_granted(store, document, grants[-1])):
             return False
+        _require_unexpired(approval)
+        _require_unretired(store, approval)
         records.create(store, paths.approval(approval.digest), approval.envelope)
         if records.create(store, f"{paths.grants}/{len(grants)}", Grant(approval.digest)):
             return True
@@ -139,6 +141,21 @@ def revoke(store: ArtifactStore, document: SpecDocument) -> None:
     if approved is None:
         raise BadInputError(f"Spec {short(document.digest)} has no approval to revoke", hint="See `artstore status`.")
     records.create(store, approved.paths.revoked, Record())
+
+
+def _require_unexpired(approval: SignedApproval) -> None:
+    if timestamp() >= approval.terms.expires:
+        raise _lapsed(approval, f"expired at {approval.terms.expires}")
+
+
+def _require_unretired(store: ArtifactStore, approval: SignedApproval) -> None:
+    if records.exists(store, retired(approval.digest)):
+        raise _lapsed(approval, "was used or revoked before the spec was removed from this store")
+
+
+def _lapsed(approval: SignedApproval, reason: str) -> NotApprovedError:
+    name = short(approval.spec)
+    return NotApprovedError(f"The approval of spec {name} {reason}", f"Have it approved again: artstore approve {name}")
 
 
 def _grants(store: ArtifactStore, spec: Digest) -> list[Grant]:

@@ -14,7 +14,7 @@ def differences(old: SpecDocument, new: SpecDocument) -> list[str]:
     found = list(_compare("", _by_name(old), _by_name(new)))
     if len(found) > MOST_SHOWN:
         return [*found[:MOST_SHOWN], f"and {len(found) - MOST_SHOWN:,} more"]
-    return found or ["the order of the models, slices or cells"] * (old.digest != new.digest)
+    return found if found or old.digest == new.digest else ["the order of the models, slices or cells"]
 
 
 def _by_name(document: SpecDocument) -> dict[str, Any]:

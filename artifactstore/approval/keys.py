@@ -88,6 +88,12 @@ def _default_file() -> Path:
 
 
 def _generate(file: Path) -> None:
+    public = Path(f"{file}.pub")
+    if public.exists() and not file.exists():  # in this order, since another first command writes the key first
+        raise BadInputError(
+            f"There is no key {file}, only its public half {public.name}",
+            hint=f"Restore the key, name another with --key, or move {public.name} away to have a new pair made.",
+        )
     key = Ed25519PrivateKey.generate()
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=file.parent) as private, suppress(FileExistsError):
@@ -95,7 +101,7 @@ def _generate(file: Path) -> None:
         private.flush()
         os.fsync(private.fileno())
         os.link(private.name, file)  # of several first commands one wins, and the rest use its key
-        Path(f"{file}.pub").write_text(PublicKey.of(key.public_key()).openssh + "\n")
+        public.write_text(PublicKey.of(key.public_key()).openssh + "\n")
 
 
 def _read(file: Path, ask_passphrase: AskPassphrase | None) -> Ed25519PrivateKey:

@@ -56,7 +56,7 @@ class Trust:
             pass
 
     def remove(self, key_or_name: str) -> PublicKey:
-        found = [key for key, change in self.keys.items() if key_or_name in (key.fingerprint, key.openssh, change.name)]
+        found = [key for key, change in self.keys.items() if key_or_name in (key.fingerprint, change.name or None)]
         if len(found) != 1:
             raise BadInputError(
                 f'{len(found) or "No"} trusted keys match "{key_or_name}"',

@@ -91,6 +91,12 @@ class Board:
         claimed = self.claims.ever_claimed()
         return {task: self.claims.holder(task) if task in claimed else None for task in tasks}
 
+    def in_working_order(self, snapshot: Snapshot) -> list[Task]:
+        """Last come the cells in which an attempt has ended, so that one that kills its evaluator stops no other."""
+        claimed = self.claims.ever_claimed()
+        left = {task.key for task in snapshot.waiting if task.name in claimed and not self.claims.holder(task.name)}
+        return sorted(snapshot.waiting, key=lambda task: task.key in left)
+
     def _state(self, cell: Cell, key: Digest, failure: Failure | None) -> CellState:
         finished = self.chunks.finished(key)
         # Another spec or a late worker may have finished what failed here.

@@ -18,9 +18,8 @@ def cancel(store: ArtifactStore, document: SpecDocument) -> ApprovedSpec:
     return approved
 
 
-def resume(store: ArtifactStore, document: SpecDocument) -> None:
-    if approved := latest_approval(store, document):
-        _switch(approved, cancelled=False)
+def resume(approved: ApprovedSpec) -> None:
+    _switch(approved, cancelled=False)
 
 
 def is_cancelled(approved: ApprovedSpec) -> bool:

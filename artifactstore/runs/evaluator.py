@@ -19,19 +19,19 @@ import msgspec
 import psutil
 import pyarrow as pa
 
-from artifactstore.plugin import Chunk
+from artifactstore.plugin import Chunk, Finished, Summary
 from artifactstore.runs.attempts import process_identity
 from artifactstore.runs.board import SUMMARY, Board, Task, pinned_board
 from artifactstore.runs.fitness import library_versions, require_environment
 from artifactstore.runs.inputs import InputViews
 from artifactstore.runs.keeper import die_with_parent
 from artifactstore.runs.messages import Aborted, Advanced, Orders, Saved, Working, send
-from artifactstore.runs.registry import load_evaluator, require_approved_source
+from artifactstore.runs.registry import ImportedSource, load_evaluator, require_approved_source
 from artifactstore.runs.summary import DamagedChunkError, draft_result
 from artifactstore.slices.table import TABLE_FILE, map_table
 from artifactstore.text import count
 from manifests.digest import to_hex
-from manifests.errors import ArtstoreError, IntegrityError, NotApprovedError
+from manifests.errors import ArtstoreError, IntegrityError, NotApprovedError, StoreBusyError
 from manifests.run import Environment, Failure
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -45,6 +45,7 @@ class Worker:
     def __init__(self, orders: Orders, board: Board, events: int) -> None:
         self._orders, self._board, self._tell = orders, board, partial(send, events)
         self._evaluator = load_evaluator(board.approved.spec.evaluator.name)
+        self._source = ImportedSource(board.approved.document)
         self._params = msgspec.convert(board.approved.spec.params, self._evaluator.Params)
         self._models = {model.name: model for model in board.approved.spec.models}
         self.inputs = InputViews(board.approved.store)
@@ -53,12 +54,12 @@ class Worker:
     def run(self) -> bool:
         """Whether it did all that it could, rather than stopping when warned."""
         found = snapshot = self._board.snapshot()
-        while sum(self._try(task) for task in snapshot.waiting):
+        while sum(self._try(task) for task in self._board.in_working_order(snapshot)):
             snapshot = self._board.snapshot()
         snapshot = self._board.snapshot()
         # Even after a warning: the summary is quick, and all that stands between the work and its result.
         if snapshot.summary_due and self._claim(SUMMARY) and not self._board.drafted:
-            draft = partial(draft_result, self._board, snapshot, found, self._evaluator, self._params, self._alive)
+            draft = partial(draft_result, self._board, snapshot, found, self._summarise, self._alive)
             self._perform(SUMMARY, "the summary", draft)
         return self._board.drafted or not self.stopping
 
@@ -82,12 +83,12 @@ class Worker:
             work()
             print(f"Finished {label} in {time.monotonic() - began:.2f} s")
             self._tell(Saved())
-        except (IntegrityError, DamagedChunkError):
+        except (IntegrityError, StoreBusyError, DamagedChunkError):
             raise  # the store's fault, not the evaluator's
         except ArtstoreError as error:
             print(f"Failed {label}: {error.message}")
             self._fail(task, Failure(error.message, error.hint, error.exit_code, True, self._orders.attempt))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if isinstance(error, OSError) and error.errno in _DISK_FULL:
                 raise
             print(f"Failed {label}:\n{traceback.format_exc()}")
@@ -117,7 +118,14 @@ class Worker:
             output = self._evaluator.compute(chunk, self._params)
         finally:
             self.inputs.require_unchanged(artifacts)  # also after an error, which a changed input would explain
+            self._source.require_approved()
         self._board.chunks.save(task.key, task.number, _to_bytes(output), self._orders.attempt)
+
+    def _summarise(self, finished: Finished) -> Summary:
+        try:
+            return self._evaluator.summarise(finished, self._params)
+        finally:
+            self._source.require_approved()
 
     def _alive(self) -> None:
         self._tell(Advanced(0))

@@ -6,6 +6,8 @@ from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
 from manifests.run import Failure
 
+_VARYING = re.compile(r"0x[0-9a-f]+|\S*/\S+")  # addresses and paths
+
 
 class Failures:
     def __init__(self, approved: ApprovedSpec) -> None:
@@ -25,8 +27,5 @@ class Failures:
         return self._given_up
 
     def _hopeless(self, history: list[Failure]) -> bool:
-        distinct = {
-            re.sub(r"0x[0-9a-f]+|\S*/\S+", "", failure.message) for failure in history
-        }  # addresses and paths vary
-        repeated = len(distinct) < len(history)
+        repeated = len({_VARYING.sub("", failure.message) for failure in history}) < len(history)
         return repeated or len(history) >= self._allowed or any(failure.permanent for failure in history)

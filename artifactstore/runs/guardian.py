@@ -29,7 +29,7 @@ GRACE = 2.0  # from asking an evaluator to stop until it is killed
 CHECK_INTERVAL = 1.0
 TICK = 0.1
 _KILLED_FROM_OUTSIDE = {128 + signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP}
-_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN", "ARTSTORE_KEY")
+_SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN", "ARTSTORE_KEY")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_TOKEN_PATH": os.devnull, "PYTHONUNBUFFERED": "1"}
 
 
@@ -80,7 +80,7 @@ class Guardian:
     def _start_keeper(self, log: BinaryIO) -> tuple[subprocess.Popen[bytes], EventReader]:
         readable, writable = os.pipe()
         command = [sys.executable, "-P", keeper.__file__, str(self._lease()), str(writable)]
-        environment = {name: value for name, value in os.environ.items() if name not in _HUB_TOKENS} | _OFFLINE
+        environment = {name: value for name, value in os.environ.items() if name not in _SECRETS} | _OFFLINE
         process = subprocess.Popen(
             [*command, *self._orders.command("evaluator")],
             stdin=subprocess.PIPE,
@@ -98,14 +98,18 @@ class Guardian:
     def _pay(self) -> None:
         """Stay a little ahead, so that when no ticket is left there is still time to warn the evaluator."""
         lead = max(self._budget.stretch / self._devices / 2, 1.0)
-        while self._reason is None and self._paid_until - time.monotonic() < lead:
-            bought = self._budget.buy(self._orders.attempt)
-            self._paid_until += bought / self._devices
-            if not bought:
+        while self._reason is None and (ahead := self._paid_until - time.monotonic()) < lead:
+            if ahead < -lead:  # this process was frozen, and the keeper let nothing run in that time
+                self._stop("lost", grace=0)
+            elif bought := self._budget.buy(self._orders.attempt):
+                self._paid_until += bought / self._devices
+            else:
                 self._stop("deadline", grace=lead)
 
     def _listen(self, events: EventReader) -> None:
-        watched: list[int] = [sys.stdin.fileno()] * (self._reason is None) + [events.fileno()] * (not events.closed)
+        watched = [] if events.closed else [events.fileno()]  # a closed pipe is always ready
+        if self._reason is None:
+            watched.append(sys.stdin.fileno())
         ready = select.select(watched, [], [], TICK / 10 if events.closed else TICK)[0]
         if sys.stdin.fileno() in ready:
             self._heard_parent = time.monotonic()
@@ -154,7 +158,7 @@ class Guardian:
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
     def _judge(self, code: int | None) -> tuple[Outcome, str]:
-        if code == 0:
+        if code == 0 and self._task is None:
             return "done", ""
         if self._reason == "stalled":
             return "stalled", f"No progress for {duration(self._approved.spec.limits.stall)}; the log has the stack"

@@ -1,5 +1,6 @@
 """What each attempt at a spec printed. Failed attempts stay on record as long as the spec does."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,8 +36,8 @@ def logs(store: ArtifactStore, document: SpecDocument) -> list[Log]:
 
 
 def _log(title: str, outcome: str | None, file: Path) -> Log:
-    if not file.exists():
-        return Log(title, outcome, str(file), "")
+    if not os.access(file, os.R_OK):  # Slurm writes its output with the submitter's umask
+        return Log(title, outcome, str(file), "(only its owner may read it)\n" if file.exists() else "")
     with file.open("rb") as stream:
         skipped = stream.seek(max(0, file.stat().st_size - MOST_BYTES))
         text = stream.read().decode(errors="replace")

@@ -23,7 +23,7 @@ from artifactstore.slices.inputs import SliceInputs
 from artifactstore.store.core import ArtifactStore
 from manifests.codec import encode
 from manifests.errors import BadInputError
-from manifests.spec import Model, Slice, Spec, SpecDocument
+from manifests.spec import EvaluatorSource, Model, Slice, Spec, SpecDocument
 
 BASELINE = "baseline"
 
@@ -52,11 +52,11 @@ def _spec_file(recipe: Path) -> Path:
 
 
 def _make_spec(store: ArtifactStore, recipe: Recipe) -> Spec:
-    evaluator = _evaluator(recipe)
+    evaluator, source = _evaluator(recipe)
     params = recipe.source.convert(recipe.params, evaluator.Params, "params")
     encode([params, recipe.gate])  # refuses nan and huge integers before any work is done
     _check_slice_names(recipe)
-    evidence = {name: sources.bind(store, source, recipe.folder) for name, source in recipe.evidence.items()}
+    evidence = {name: sources.bind(store, place, recipe.folder) for name, place in recipe.evidence.items()}
     models = _baseline_first(bind_models(store, recipe.models, recipe.folder, evidence))
     plan, slices = _plan(store, recipe, evaluator, params, models)
     check_rules(recipe.source, recipe.gate, plan.gateable)
@@ -64,7 +64,7 @@ def _make_spec(store: ArtifactStore, recipe: Recipe) -> Spec:
         problem = f"would let all {len(plan.cells)} cells be dropped"
         raise recipe.source.error(problem, "Lower it.", "limits", "max_dropped")
     return Spec(
-        evaluator=evaluator_source(recipe.evaluator),
+        evaluator=source,
         baseline=models[0].name if models else None,
         models=tuple(models),
         slices=tuple(slices),
@@ -79,9 +79,11 @@ def _make_spec(store: ArtifactStore, recipe: Recipe) -> Spec:
     )
 
 
-def _evaluator(recipe: Recipe) -> Evaluator:
+def _evaluator(recipe: Recipe) -> tuple[Evaluator, EvaluatorSource]:
     try:
-        return load_evaluator(recipe.evaluator)
+        return load_evaluator(recipe.evaluator), evaluator_source(recipe.evaluator)
+    except SyntaxError as error:
+        raise BadInputError(f"{error.filename}, line {error.lineno}: {error.msg}", "Mend the evaluator.") from None
     except BadInputError as error:
         raise recipe.source.error(error.message, error.hint, "evaluator") from None
 

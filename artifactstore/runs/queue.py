@@ -15,6 +15,7 @@ from artifactstore.store.core import ArtifactStore
 from artifactstore.store.specs import load_spec, stored_specs
 from manifests.digest import Digest
 from manifests.errors import ArtstoreError, NotApprovedError
+from manifests.spec import SpecDocument
 
 WATCH_INTERVAL = 2.0
 
@@ -26,7 +27,7 @@ class _Queued(NamedTuple):
 
 
 def work(
-    store: ArtifactStore, key: SigningKey, request: DeviceRequest, *, only: Digest | None, watch: bool
+    store: ArtifactStore, key: SigningKey, request: DeviceRequest, *, only: SpecDocument | None, watch: bool
 ) -> Iterator[SealedResult | ArtstoreError]:
     """Each spec's result or failure, as it comes. A spec is tried once for each approval, so no failure loops."""
     tried: set[_Queued] = set()
@@ -53,11 +54,11 @@ def _run(
         return error
 
 
-def _queue(store: ArtifactStore, only: Digest | None) -> list[_Queued]:
+def _queue(store: ArtifactStore, only: SpecDocument | None) -> list[_Queued]:
     queue = []
     for spec in _unfinished(store, only):
         try:
-            approved = approved_spec(store, load_spec(store, spec))
+            approved = approved_spec(store, only or load_spec(store, spec))
             if not is_cancelled(approved):
                 queue.append(_Queued(approved.approval.terms.approved, spec, approved.approval.digest))
         except NotApprovedError:
@@ -67,14 +68,15 @@ def _queue(store: ArtifactStore, only: Digest | None) -> list[_Queued]:
     return sorted(queue)
 
 
-def _refusals(store: ArtifactStore, only: Digest | None) -> Iterator[ArtstoreError]:
+def _refusals(store: ArtifactStore, only: SpecDocument | None) -> Iterator[ArtstoreError]:
     """Why each waiting spec may not run. One that its recipe has since replaced is not waiting."""
-    for spec in sorted(({only} if only else newest_specs(store)).intersection(_unfinished(store, only))):
+    waiting = _unfinished(store, only) if only else sorted(newest_specs(store).intersection(_unfinished(store, None)))
+    for spec in waiting:
         try:
-            approved_spec(store, load_spec(store, spec))
+            approved_spec(store, only or load_spec(store, spec))
         except NotApprovedError as error:
             yield error
 
 
-def _unfinished(store: ArtifactStore, only: Digest | None) -> list[Digest]:
-    return [spec for spec in stored_specs(store) if only in (None, spec) and not is_sealed(store, spec)]
+def _unfinished(store: ArtifactStore, only: SpecDocument | None) -> list[Digest]:
+    return [spec for spec in ([only.digest] if only else stored_specs(store)) if not is_sealed(store, spec)]

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -48,13 +49,33 @@ def evaluator_source(name: str) -> EvaluatorSource:
 
 def require_approved_source(document: SpecDocument) -> None:
     approved = document.spec.evaluator
-    present = evaluator_source(approved.name)
+    try:
+        present = evaluator_source(approved.name)
+    except SyntaxError as error:  # it parsed at `prepare`
+        raise _changed_source(document, [str(error.filename)]) from None
     if changed := sorted({module for module, _ in approved.modules.items() ^ present.modules.items()}):
-        raise IntegrityError(
-            f"The source of `{approved.name}` has changed since spec {short(document.digest)} was prepared: "
-            + ", ".join(changed),
-            hint="Restore that source, or run `artstore prepare` and have the new spec approved.",
-        )
+        raise _changed_source(document, changed)
+
+
+class ImportedSource:
+    """The spec's modules as this process imports them, which may be hours after its start and somebody's edit."""
+
+    def __init__(self, document: SpecDocument) -> None:
+        self._document, self._unchecked = document, dict(document.spec.evaluator.modules)
+
+    def require_approved(self) -> None:
+        """Check each module that has been imported since the last call."""
+        for module in sorted(self._unchecked.keys() & sys.modules.keys()):
+            if digest_of(Path(inspect.getfile(sys.modules[module])).read_bytes()) != self._unchecked.pop(module):
+                raise _changed_source(self._document, [module])
+
+
+def _changed_source(document: SpecDocument, modules: list[str]) -> IntegrityError:
+    return IntegrityError(
+        f"The source of `{document.spec.evaluator.name}` has changed since spec {short(document.digest)} was "
+        f"prepared: {', '.join(modules)}",
+        hint="Restore that source, or run `artstore prepare` and have the new spec approved.",
+    )
 
 
 def _entry_point(name: str) -> EntryPoint:

@@ -11,6 +11,7 @@ from pathlib import Path
 from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.runs.budget import Budget
+from artifactstore.runs.cancel import resume
 from manifests.digest import short
 from manifests.errors import ArtstoreError, BadInputError, DeadlineError
 from manifests.run import Job
@@ -35,6 +36,7 @@ def submit(approved: ApprovedSpec, key_file: Path, request: SlurmRequest) -> Job
         )
     approved.store.open_log(f"{approved.paths.jobs}/.folder").close()  # Slurm does not make its output's folder
     command = ["sbatch", "--parsable", *sbatch_options(approved, request)]
+    resume(approved)
     job = Job(_slurm(command, _script(approved, key_file)).strip().partition(";")[0], request.workers)
     records.create(approved.store, f"{approved.paths.jobs}/{job.id}.json", job)
     return job
@@ -67,9 +69,9 @@ def sbatch_options(approved: ApprovedSpec, request: SlurmRequest) -> list[str]:
 
 def queued_jobs(approved: ApprovedSpec) -> dict[str, str]:
     """The state of each of this approval's jobs that Slurm still holds, if Slurm can be asked from here."""
-    if not records.names(approved.store, approved.paths.jobs) or not shutil.which("squeue"):
-        return {}
     ours = {name.removesuffix(".json") for name in records.names(approved.store, approved.paths.jobs)}
+    if not ours or not shutil.which("squeue"):
+        return {}
     # By name as well as by id, since another cluster may have given the same id to somebody else's job.
     name = f"--name=artstore-{short(approved.document.digest)}"
     listing = _slurm(["squeue", "--noheader", "--array", "--format=%F %i %T", name])

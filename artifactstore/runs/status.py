@@ -1,5 +1,6 @@
 """Where a spec stands, read from its records without changing any."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,7 +16,10 @@ from artifactstore.store.core import ArtifactStore
 from artifactstore.store.specs import sealed_digest
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, NotApprovedError
+from manifests.run import Attempt
 from manifests.spec import SpecDocument
+
+LONG_SILENCE = 600.0
 
 State = Literal["unapproved", "queued", "running", "cancelled", "failed", "out of budget", "finished"]
 
@@ -117,13 +121,19 @@ def _add_next_step(found: Status, store: ArtifactStore, document: SpecDocument) 
 
 
 def _workers(board: Board, snapshot: Snapshot) -> list[WorkerStatus]:
-    live = [attempt for attempt in board.attempts.live() if not has_died(attempt)]
+    live = [attempt for attempt in board.attempts.live() if not has_died(attempt) and not _long_silent(board, attempt)]
     labels = {task.name: task.label for task in snapshot.waiting}
     holders = board.open_tasks(snapshot) if live else {}
     return [
         WorkerStatus(a.id, a.host, a.device, [labels.get(task, task) for task, by in holders.items() if by == a.id])
         for a in live
     ]
+
+
+def _long_silent(board: Board, attempt: Attempt) -> bool:
+    """As after a reboot, until a worker ends the attempt. This trusts the file server's clock, so it only shows."""
+    folder = board.approved.store.root / board.attempts.file(attempt.id, "")
+    return all(time.time() - file.stat().st_mtime > LONG_SILENCE for file in folder.glob("[!.]*"))
 
 
 def _seconds_to_finish(board: Board, snapshot: Snapshot, workers: int) -> float | None:

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from artifactstore import records
-from artifactstore.plugin import BaseParams, Evaluator, Finished, FinishedCell, Summary
+from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.runs.board import Board, CellState, Snapshot
 from artifactstore.runs.gate import judge
 from manifests.codec import decode
@@ -24,14 +24,14 @@ class DamagedChunkError(Exception):
 
 
 def draft_result(
-    board: Board, now: Snapshot, found: Snapshot, evaluator: Evaluator, params: BaseParams, alive: Callable[[], None]
+    board: Board, now: Snapshot, found: Snapshot, summarise: Callable[[Finished], Summary], alive: Callable[[], None]
 ) -> None:
     """Store the result and record it as the draft. `found` is what was already finished when this attempt began."""
     store = board.approved.store
     complete = [state for state in now.cells if not state.failure]
     cells = [FinishedCell(state.cell, partial(_outputs, board, state, alive)) for state in complete]
     with store.scratch() as folder:
-        summary = evaluator.summarise(Finished(board.approved.spec, cells, folder), params)
+        summary = summarise(Finished(board.approved.spec, cells, folder))
         text = msgspec.json.encode(_result(board, now, found, summary).to_json())  # NaN becomes null
         decode(text, Result, "The evaluator's summary")  # what is sealed must open again
         (folder / RESULT_FILE).write_bytes(msgspec.json.format(text) + b"\n")

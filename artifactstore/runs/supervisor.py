@@ -3,14 +3,14 @@
 Supervisors never talk to each other. Each reads the board and acts on it, so one and a hundred are the same code.
 """
 
-from artifactstore.approval.approvals import ApprovedSpec, approved_spec
+from artifactstore.approval.approvals import ApprovedSpec, approved_spec, latest_approval
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.trust import Trust
 from artifactstore.hub.offers import adopt_offers
 from artifactstore.progress import Advance, track
 from artifactstore.runs.board import Board, Snapshot
 from artifactstore.runs.budget import Budget
-from artifactstore.runs.cancel import is_cancelled
+from artifactstore.runs.cancel import is_cancelled, resume
 from artifactstore.runs.crew import Crew, Shift
 from artifactstore.runs.devices import DeviceRequest, choose_devices
 from artifactstore.runs.fitness import join
@@ -33,6 +33,7 @@ def evaluate(
     adopt_offers(store, document)
     while not is_sealed(store, document.digest):
         approved = cleared_to_run(store, document, key)
+        adopt_offers(store, document)  # the key that signed them may only now have become trusted
         board, devices = join(approved, choose_devices(request, document.spec.limits))
         budget = Budget(approved)
         with Crew(board, devices, key.public, budget.patience) as crew:
@@ -40,6 +41,12 @@ def evaluate(
         if not wait and not approved.replaced:
             break
     return read_sealed(store, document.digest)
+
+
+def resume_if_cancelled(store: ArtifactStore, document: SpecDocument, key: SigningKey) -> None:
+    approved = latest_approval(store, document)
+    if approved and is_cancelled(approved) and not is_sealed(store, document.digest):
+        resume(cleared_to_run(store, document, key))
 
 
 def cleared_to_run(store: ArtifactStore, document: SpecDocument, key: SigningKey) -> ApprovedSpec:
@@ -60,7 +67,7 @@ class _Supervisor:
         self._fruitless = 0
 
     def run(self, wait: bool) -> None:
-        """Returns when the spec is sealed, or a newer approval is in force."""
+        """Returns when the spec is sealed or a newer approval is in force; without `wait`, also when idle."""
         waiting = self._board.snapshot().waiting
         tokens = sum(task.cell.tokens.tokens / task.cell.chunks for task in waiting)
         with track(f"Evaluating {self._name}", round(tokens), "tokens") as advance:
@@ -73,21 +80,28 @@ class _Supervisor:
         self._approved.require_live(self._key.public)
         if is_cancelled(self._approved):
             raise CancelledError(f"Spec {self._name} was cancelled", hint=f"To go on: artstore eval {self._name}")
-        if self._crew.idle and not (self._put_to_work() and (wait or self._crew.shifts)):
+        if self._crew.idle and self._take_stock():
+            return False
+        if not wait and not self._crew.shifts:
             return False
         for shift in self._crew.wait(advance, POLL):
             self._debrief(shift)
         return True
 
-    def _put_to_work(self) -> bool:
-        """Start an evaluator for each task that nobody is about to take. False once the spec is sealed."""
+    def _take_stock(self) -> bool:
+        """Seal the result if it is ready, and say so. Until then, put idle devices to work."""
         self._board.attempts.end_the_dead(self._budget.patience)
         # Read before the board: if nobody was at work then, the board is final.
         at_work = {attempt.id for attempt in self._board.attempts.live()} | {s.attempt for s in self._crew.shifts}
-        if self._board.drafted:
-            if not at_work:
-                seal(self._board, self._key)
-            return bool(at_work)
+        if not self._board.drafted:
+            self._put_to_work(at_work)
+        elif not at_work:
+            seal(self._board, self._key)
+            return True
+        return False
+
+    def _put_to_work(self, at_work: set[str]) -> None:
+        """Start an evaluator for each task that nobody is about to take."""
         snapshot = self._board.snapshot()
         holders = list(self._board.open_tasks(snapshot).values())
         unattended = holders.count(None) - len(at_work - set(holders))
@@ -95,7 +109,6 @@ class _Supervisor:
             self._crew.start()
         if not at_work and not self._crew.shifts:
             self._give_up_if_stuck(snapshot)
-        return True
 
     def _give_up_if_stuck(self, snapshot: Snapshot) -> None:
         again = f"artstore approve {self._name} --again"
@@ -113,7 +126,7 @@ class _Supervisor:
             )
 
     def _debrief(self, shift: Shift) -> None:
-        if shift.aborted:
+        if shift.aborted and not self._approved.replaced:
             raise with_exit_code(shift.aborted.exit_code, shift.aborted.message, shift.aborted.hint)
         if shift.settled_a_task:
             self._fruitless = 0

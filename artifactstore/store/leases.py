@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from artifactstore.store.disk import Disk, list_folder, read_file
-from manifests.errors import ArtstoreError
+from manifests.errors import StoreBusyError
 
 LEASES = "leases"
 ANSWER_EVERY = 2.0
@@ -108,7 +108,7 @@ def explaining_loss(folder: str) -> Iterator[None]:
     except OSError as error:
         if os.path.isdir(folder):
             raise
-        raise ArtstoreError(
+        raise StoreBusyError(
             "This process was silent for so long that another took it for dead and cleared away its unfinished work",
             hint="Nothing stored was harmed. Run the command again.",
         ) from error

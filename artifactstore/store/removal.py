@@ -8,11 +8,12 @@ from artifactstore.store.catalogue import ARTIFACTS, artifact_folder, digests_in
 from artifactstore.store.disk import exists, flush_each, list_folder, read_file, unique_path
 from artifactstore.store.graph import Graph
 from artifactstore.store.refs import has_spec_records
-from artifactstore.store.spec_layout import SPECS, SpecPaths
+from artifactstore.store.spec_layout import SPECS, SpecPaths, retired
 from artifactstore.store.specs import identify
 from artifactstore.store.turns import collectors_turn
 from artifactstore.store.view import viewed
 from artifactstore.store.volume import Volume
+from manifests.codec import Record, encode
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError
 
@@ -33,6 +34,8 @@ def remove(volume: Volume, refs: Sequence[str], *, dry_run: bool = False) -> lis
         return list(targets)
     with collectors_turn(volume.disk) as lease:
         _require_unneeded(Graph(volume), targets, refs)
+        if used := [approval for spec in specs for approval in digests_in(volume, SpecPaths(spec).runs)]:
+            volume.publish({retired(approval): encode(Record()) for approval in used})
         discard(volume, lease.folder, SPECS, (SpecPaths(digest).folder for digest in specs))
         discard(volume, lease.folder, ARTIFACTS, map(artifact_folder, targets))
     return list(targets)

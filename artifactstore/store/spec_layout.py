@@ -79,3 +79,8 @@ class RunPaths:
 def chunk_folder(cell_key: Digest, environment: Digest) -> str:
     """A folder of `ChunkRecord`s, each named by its chunk's number."""
     return f"{CHUNKS}/{to_hex(cell_key)}/{to_hex(environment)}"
+
+
+def retired(approval: Digest) -> str:
+    """Outlives the removal of the approval's spec, so that its budget and its revocation are not forgotten with it."""
+    return f"retired/{to_hex(approval)}"

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from artifactstore.progress import track
 from artifactstore.store.disk import Disk
 from artifactstore.store.leases import Lease, Role, hold, live_leases
-from manifests.errors import ArtstoreError
+from manifests.errors import StoreBusyError
 
 WAIT_LIMIT = 600.0
 DRAIN_LIMIT = 2.0  # how long gc keeps new writers out while those at work finish
@@ -61,7 +61,7 @@ def _outwait(disk: Disk, role: Role, leases: list[Lease], deadline: float) -> No
                 return
             pause = min(pause * 1.5, 0.5)
             advance(1)
-    raise ArtstoreError(
+    raise StoreBusyError(
         f"The store is still busy with {work} by {leases[0].holder}",
         hint="Run the command again when that has finished.",
     )

@@ -115,6 +115,15 @@ def make_trouble(trouble, model):  # noqa: C901
             raise ArtstoreError("The loss of row r0 is NaN", hint="Check the weights.")
         case "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
+        case "exit":
+            sys.exit(0)
+        case "silent exit":
+            os._exit(0)
+        case "busy store":  # a gc that never ends, and no patience for it
+            from artifactstore.store import leases, turns
+
+            turns.WAIT_LIMIT = 0
+            os.mkdir(f".artstore/leases/gc-{leases.this_machine()}-{os.getpid()}-0")
         case "killed":
             os.kill(os.getpid(), signal.SIGKILL)
         case "disk full":

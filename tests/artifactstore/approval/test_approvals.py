@@ -9,9 +9,13 @@ import time
 
 import pytest
 
+from artifactstore.approval.approvals import approved_spec, grant, sign_approval
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.trust import Trust
-from manifests.errors import IntegrityError, NotApprovedError
+from artifactstore.runs.board import pinned_board
+from artifactstore.runs.seal import seal
+from artifactstore.store.spec_layout import SpecPaths
+from manifests.errors import BadInputError, IntegrityError, NotApprovedError
 from tests.support.cli import ARTSTORE, artstore, artstore_json
 from tests.support.lab import wait_for
 
@@ -93,6 +97,7 @@ def test_an_edited_spec_is_refused_with_what_differs(lab):
     edit_spec(lab, lambda spec: spec["limits"].update(budget=999_999))
 
     assert "limits.budget: 3600 -> 999999" in artstore("eval", "spec.json", code=4).stderr
+    artstore("eval", "--worker", "spec.json", code=4)
     artstore("approve", "spec.json", "--yes", code=4)
     artstore("approve", "spec.json", "--yes", "-o", "approval.json")
     artstore("eval", "spec.json", "--approval", "approval.json", code=4)
@@ -106,16 +111,37 @@ def test_reindenting_a_spec_changes_nothing(lab):
     assert lab.store.eval("spec.json").result.spec == document.digest
 
 
-def test_changed_evaluator_source_is_refused_even_in_a_lazily_imported_helper(lab):
+@pytest.mark.parametrize("edited", ["FACTOR = 2\n", "FACTOR = (\n"])
+def test_changed_evaluator_source_is_refused_even_in_a_lazily_imported_helper(lab, edited):
     helper = lab.plugin.with_name("toy_helper.py")
     helper.write_text("FACTOR = 1\n")
     lab.plugin.write_text(lab.plugin.read_text() + "\n\ndef later():\n    import toy_helper\n")
     document = lab.approved()
 
-    helper.write_text("FACTOR = 2\n")
+    helper.write_text(edited)
 
     assert "toy_helper" in artstore("eval", "spec.json", code=3).stderr
     assert lab.store.status(document).budget_left == 3600
+
+
+@pytest.mark.parametrize("step", ["compute", "summarise"])
+def test_source_that_is_edited_during_a_run_and_imported_late_publishes_nothing(lab, step):
+    helper = lab.plugin.with_name("toy_helper.py")
+    helper.write_text("FACTOR = 1\n")
+    lab.plugin.write_text(
+        f"{lab.plugin.read_text()}\n\n"
+        f"def {step}(given, params, plain={step}):\n"
+        f"    open({str(helper)!r}, 'w').write('FACTOR = 22')\n"
+        "    import toy_helper\n"
+        "    return plain(given, params)\n"
+    )
+    document = lab.approved()
+
+    with pytest.raises(IntegrityError, match="toy_helper"):
+        lab.store.eval(document)
+
+    assert [cell.finished_chunks for cell in lab.store.status(document).cells] == [2 * (step == "summarise")] * 2
+    assert not list(lab.store.root.glob("specs/*/runs/*/draft.json"))
 
 
 def test_a_second_person_is_not_trusted_until_added(lab):
@@ -171,6 +197,42 @@ def test_a_revoked_approval_does_not_come_back_with_its_file(lab):
     assert "revoked" in artstore("eval", "spec.json", "--approval", "approval.json", code=4).stderr
 
 
+@pytest.mark.parametrize("use", ["eval", "revoke"])
+def test_removing_a_spec_and_preparing_it_again_does_not_renew_its_approval(lab, use):
+    document = lab.prepare()
+    artstore("approve", "spec.json", "--yes", "-o", "approval.json")
+    lab.store.accept(document, "approval.json")
+    getattr(lab.store, use)(document)
+
+    lab.store.rm(document.digest)
+    lab.store.gc()
+
+    with pytest.raises(NotApprovedError, match="removed"):
+        lab.store.accept(lab.prepare(), "approval.json")
+    assert lab.store.approve(document)
+
+
+def test_an_expired_file_does_not_displace_a_live_approval(lab):
+    document = lab.approved()
+    expired = sign_approval(document, SigningKey.load(None, None), lasts=-1, again=True)
+
+    with pytest.raises(NotApprovedError, match="expired"):
+        grant(lab.store, document, expired)
+
+    assert lab.store.status(document).state == "queued"
+
+
+def test_a_replaced_approval_does_not_come_back_with_its_file(lab):
+    document = lab.prepare()
+    first = sign_approval(document, SigningKey.load(None, None), lasts=600, again=True)
+    grant(lab.store, document, first)
+    lab.store.approve(document, again=True)
+    lab.store.revoke(document)
+
+    assert not grant(lab.store, document, first)
+    assert lab.store.status(document).state == "unapproved"
+
+
 def test_revoking_and_approving_does_not_reset_a_used_budget(lab):
     document = lab.approved(params={"trouble": "nan"})
     artstore("eval", "spec.json", code=1)
@@ -204,6 +266,23 @@ def test_removing_a_key_stops_new_work_and_leaves_old_results_valid(lab):
         lab.store.approve(lab.prepare(rows=8), key="newcomer")
 
 
+def test_removing_the_approver_stops_a_runner_who_is_still_trusted(lab):
+    document = lab.approved()
+    Trust(lab.store).add(public(lab, "runner"), ["runner"])
+
+    Trust(lab.store).remove(SigningKey.load(None, None).public.fingerprint)
+
+    with pytest.raises(NotApprovedError, match="not a trusted approver"):
+        lab.store.eval(document, key="runner")
+
+
+def test_an_empty_name_removes_no_key(lab):
+    lab.approved()
+
+    with pytest.raises(BadInputError):
+        Trust(lab.store).remove("")
+
+
 def test_a_store_can_require_two_people(lab):
     artstore("keys", "separate", "on")
     lab.approved()
@@ -221,3 +300,14 @@ def test_a_result_cannot_be_moved_to_another_spec(lab):
 
     with pytest.raises(IntegrityError):
         lab.store.result(other)
+
+
+def test_a_result_that_an_untrusted_key_sealed_is_refused(lab):
+    document = lab.approved()
+    lab.store.eval(document)
+    (lab.store.root / SpecPaths(document.digest).seal).unlink()
+
+    seal(pinned_board(approved_spec(lab.store, document)), SigningKey.load(lab.folder / "stranger", None))
+
+    with pytest.raises(IntegrityError, match="trusted runner"):
+        lab.store.result(document)

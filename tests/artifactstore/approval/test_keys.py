@@ -22,6 +22,15 @@ def test_the_first_use_makes_a_private_key_and_later_uses_find_it():
     assert SigningKey.load(None, None).public == key.public == PublicKey.from_argument(f"{key.file}.pub")
 
 
+def test_making_a_key_never_replaces_somebodys_public_key(tmp_path):
+    (tmp_path / "lead.pub").write_text("theirs")
+
+    with pytest.raises(BadInputError, match="only its public half"):
+        SigningKey.load(tmp_path / "lead", None)
+
+    assert (tmp_path / "lead.pub").read_text() == "theirs"
+
+
 def test_a_key_is_never_made_inside_a_store(tmp_path):
     with pytest.raises(BadInputError, match="inside a store"):
         SigningKey.load(tmp_path / "shared" / "key", tmp_path / "shared")

@@ -15,12 +15,14 @@ ONE_CHUNK = {"models": ("baseline",), "rows": 2}
     [
         ("same error", 2, "RuntimeError: the kernel is broken"),
         ("crash", 2, "Segmentation fault"),
+        ("exit", 2, "SystemExit"),
+        ("silent exit", 2, "exit code 0"),
         ("new error", 3, "hiccup"),
         ("nan", 1, "The loss of row r0 is NaN"),
     ],
 )
 def test_a_failure_is_retried_only_while_there_is_hope(lab, trouble, runs, message):
-    document = lab.approved(**ONE_CHUNK, params={"trouble": trouble})
+    document = lab.approved(**ONE_CHUNK, params={"trouble": trouble}, limits={"budget": "30s"})
 
     for _ in range(2):
         with pytest.raises(ArtstoreError, match=message):
@@ -77,6 +79,24 @@ def test_a_lost_evaluator_costs_no_attempt_but_is_not_restarted_for_ever(lab):
     document = lab.approved(**ONE_CHUNK, params={"trouble": "killed"}, limits={"attempts": 1})
 
     with pytest.raises(ArtstoreError, match="3 attempts in a row"):
+        lab.store.eval(document)
+
+    assert lab.store.status(document).state == "queued"
+
+
+def test_a_cell_that_gets_its_evaluator_killed_lets_the_others_finish(lab):
+    document = lab.approved(params={"trouble": "killed", "trouble_model": "baseline"})
+
+    with pytest.raises(ArtstoreError, match="in a row"):
+        lab.store.eval(document)
+
+    assert [cell.finished_chunks for cell in lab.store.status(document).cells] == [0, 2]
+
+
+def test_a_busy_store_stops_the_run_and_fails_no_cell(lab):
+    document = lab.approved(**ONE_CHUNK, params={"trouble": "busy store"})
+
+    with pytest.raises(ArtstoreError, match="still busy"):
         lab.store.eval(document)
 
     assert lab.store.status(document).state == "queued"

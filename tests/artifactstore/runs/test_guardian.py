@@ -11,7 +11,10 @@ import pytest
 from artifactstore.approval.approvals import approved_spec
 from artifactstore.runs.board import pinned_board
 from artifactstore.runs.budget import Budget
+from artifactstore.runs.devices import Device
+from artifactstore.runs.fitness import join
 from artifactstore.runs.messages import Orders
+from manifests.errors import NotApprovedError
 from tests.support.cli import artstore, artstore_json
 from tests.support.lab import wait_for
 
@@ -61,6 +64,35 @@ def test_the_tree_dies_when_a_process_above_it_is_frozen(lab, victim):
     os.kill(command.pid if victim == "command" else lab.guardians()[0].pid, signal.SIGSTOP)
 
     wait_for(lambda: not evaluator_tree(lab), seconds=5 + 2)
+
+
+def test_a_guardian_that_wakes_late_does_not_pay_for_the_time_that_it_was_frozen(lab):
+    document = lab.approved(params={"trouble": "hang"}, limits={"budget": "3m"})
+    lab.start("eval", "spec.json")
+    wait_for(lab.traced)
+    (guardian,) = lab.guardians()
+    attempt = Orders.parse(guardian.cmdline()[-1]).attempt
+
+    def tickets():
+        return sum(attempt in file.read_text() for file in lab.store.root.glob("specs/*/runs/*/tickets/*"))
+
+    guardian.suspend()
+    bought = tickets()
+    time.sleep(5)
+    guardian.resume()
+
+    wait_for(lambda: pinned_board(approved_spec(lab.store, document)).attempts.ending(attempt))
+    assert tickets() <= bought + 1  # one may have been on its way
+
+
+def test_approving_again_as_an_attempt_begins_moves_the_run_to_the_new_approval(lab):
+    document = lab.approved()
+    running = lab.start("eval", "spec.json")
+    wait_for(lambda: list(lab.store.root.glob("specs/*/runs/*/environment.json")))
+
+    lab.store.approve(document, again=True)
+
+    assert running.wait(timeout=60) == 0
 
 
 def test_only_approving_again_grants_more_time_and_finished_work_is_kept(lab):
@@ -151,6 +183,25 @@ def test_eval_resumes_a_cancelled_spec(lab):
     assert lab.store.eval(document).result.spec == document.digest
 
 
+def test_only_a_key_that_may_run_a_spec_resumes_it(lab):
+    document = lab.approved()
+    lab.store.cancel(document)
+
+    with pytest.raises(NotApprovedError):
+        lab.store.eval(document, key="stranger")
+
+    assert lab.store.status(document).state == "cancelled"
+
+
+def test_a_spec_that_was_removed_has_no_approval_in_force(lab):
+    document = lab.approved()
+    held_by_a_waiting_worker = approved_spec(lab.store, document)
+
+    lab.store.rm(document.digest)
+
+    assert held_by_a_waiting_worker.replaced
+
+
 def test_a_slow_worker_keeps_its_claim_and_a_frozen_one_loses_it(lab):
     document = lab.approved(params={"trouble": "hang"})
     lab.start("eval", "spec.json")
@@ -166,3 +217,17 @@ def test_a_slow_worker_keeps_its_claim_and_a_frozen_one_loses_it(lab):
     assert live_after_watching(3)
     lab.guardians()[0].suspend()
     assert not live_after_watching(0.5)
+
+
+def test_status_stops_showing_a_worker_whose_machine_went_down(lab, monkeypatch):
+    document = lab.approved()
+    board, _ = join(approved_spec(lab.store, document), [Device("cpu", "cpu", 2**30, {})])
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("artifactstore.runs.attempts.this_machine", lambda: "another")
+        board.attempts.begin("attempt", "cpu")
+    assert lab.store.status(document).state == "running"
+
+    an_hour_ago = time.time() - 3600
+    os.utime(lab.store.path(board.attempts.file("attempt", "started.json")), (an_hour_ago, an_hour_ago))
+
+    assert lab.store.status(document).state == "queued"

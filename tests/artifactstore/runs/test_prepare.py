@@ -77,6 +77,14 @@ def test_a_mistake_is_named_with_its_line_and_the_way_out(lab, addition, message
     assert hint in refusal.value.hint
 
 
+def test_a_syntax_error_in_what_the_evaluator_imports_later_is_refused_now(lab):
+    lab.plugin.with_name("toy_helper.py").write_text("\nFACTOR = (\n")
+    lab.plugin.write_text(lab.plugin.read_text() + "\n\ndef later():\n    import toy_helper\n")
+
+    with pytest.raises(BadInputError, match=r"toy_helper\.py, line 2"):
+        lab.prepare()
+
+
 def test_the_spec_binds_the_engine_and_no_other_evaluator():
     modules = evaluator_source("matched-nll").modules
 
