@@ -11,7 +11,7 @@ from torch import nn
 from artifactstore.plugin import ModelFiles
 from evaluators.activations.params import Params
 from evaluators.activations.sites import PARTS, blocks_of, find_sites, require_final
-from evaluators.engine.checkpoint import open_tensors
+from evaluators.engine.checkpoint import tensor_shapes
 from evaluators.engine.model import Model
 from manifests.errors import BadInputError
 
@@ -58,7 +58,7 @@ def _traced(outline: Any, modules: list[nn.Module]) -> Shape:
 def _from_tensors(files: ModelFiles, params: Params) -> Shape:
     if "final" in params.listed_layers:
         require_final(params.site, known=False)
-    with open_tensors(files.checkpoint) as tensors:
-        depth = len({found[0] for name in tensors if (found := re.search(r"\.\d+\.", name))})
-        sizes = Counter(size for tensor in tensors.values() for size in tensor.get_shape())
+    shapes = tensor_shapes(files.checkpoint)
+    depth = len({found[0] for name in shapes if (found := re.search(r"\.\d+\.", name))})
+    sizes = Counter(size for shape in shapes.values() for size in shape)
     return Shape(len(params.listed_layers) or depth or 1, sizes.most_common(1)[0][0], exact=False)

@@ -10,39 +10,75 @@ from typing import Any
 
 from torch import nn
 
-from evaluators.engine.checkpoint import explained, require_match
+from evaluators.engine.checkpoint import explained, require_match, tensor_shapes
 from manifests.errors import BadInputError
 
 _NAME = "default"
+_MISFIT = "The adapter does not fit its base"
 _HINT = "Check that the adapter was trained on this base."
 # These need peft's own forward pass, other files or other code.
 _REFUSED = ("num_virtual_tokens", "alora_invocation_tokens", "megatron_config", "arrow_config", "adapters")
 _CHANGE_THE_BASE = ("layer_replication", "target_parameters", "trainable_token_indices", "kasa_config")
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_FACTORS = {"lora_A", "lora_B"}
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
+def _read_settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads((folder / "adapter_config.json").read_bytes())
     return settings
+
+
+def form_of(folder: Path, scale: float | None) -> str:
+    """Equal for two adapters that differ only in their numbers."""
+    settings = _read_settings(folder)
+    if isinstance(settings.get("target_modules"), list):
+        settings["target_modules"].sort()  # peft writes them in a set's order
+    return json.dumps([settings, tensor_shapes(folder), scale is None], sort_keys=True)
+
+
+def is_factor(name: str) -> bool:
+    """Whether a module or tensor belongs to one of LoRA's two small matrices."""
+    return not _FACTORS.isdisjoint(name.split("."))
 
 
 class Attached:
     """An adapter, put in place in `base` itself. After an error the base must not be used."""
 
     def __init__(self, base: nn.Module, folder: Path, scale: float | None) -> None:
-        settings = read_settings(folder)
+        settings = _read_settings(folder)
         _require_supported(folder, settings, scale)
-        self._base = base
+        self._base, self._form = base, form_of(folder, scale)
         self._children = [(module, dict(module._modules)) for module in base.modules()]
         tensors = list(base.state_dict(keep_vars=True).values())
         versions = [tensor._version for tensor in tensors]
-        _attach(base, folder, scale, on_meta=tensors[0].is_meta)
+        self._peft = _attach(base, folder, on_meta=tensors[0].is_meta)
+        self.fill(folder, scale)
         self.leaves_base_intact = (
             settings.get("peft_type") == "LORA"
             and settings.get("init_lora_weights", True) in _HARMLESS_STARTS
             and not any(settings.get(key) for key in _CHANGE_THE_BASE)
             and versions == [tensor._version for tensor in tensors]  # the file may hold biases or embeddings
         )
+        self._only_factors = self.leaves_base_intact and all(map(is_factor, tensor_shapes(folder)))
+
+    def can_hold(self, folder: Path, scale: float | None) -> bool:
+        """Whether `fill` alone makes this the other adapter, and changes nothing but LoRA's factors."""
+        return self._only_factors and form_of(folder, scale) == self._form
+
+    def fill(self, folder: Path, scale: float | None) -> None:
+        from peft.tuners.lora import LoraLayer
+
+        renamed = getattr(self._base, "_checkpoint_conversion_mapping", None)
+        with explained(_MISFIT, _HINT):
+            report = self._peft.load_adapter(
+                str(folder), _NAME, torch_device="cpu", key_mapping=renamed, strict_adapter_check="ignore"
+            )
+        faults = {"missing": report.missing_keys, "unused": report.unexpected_keys}
+        require_match("The adapter's tensors do not fit its base", _HINT, **faults)
+        for layer in self._base.modules():
+            if scale is not None and isinstance(layer, LoraLayer):
+                layer.scaling[_NAME] = scale
+        self._base.eval().requires_grad_(False)
 
     def detach(self) -> None:
         for module, children in self._children:
@@ -64,24 +100,14 @@ def _require_supported(folder: Path, settings: dict[str, Any], scale: float | No
         raise BadInputError(f"Only a LoRA adapter has a scale, and this one is {kind}", hint="Remove `scale`.")
 
 
-def _attach(base: nn.Module, folder: Path, scale: float | None, on_meta: bool) -> None:
+def _attach(base: nn.Module, folder: Path, on_meta: bool) -> Any:
+    """peft's layers around the base's, still without the adapter's numbers."""
     # Importing peft takes a second, which a run without adapters need not pay.
     from peft import PeftConfig, PeftModel
-    from peft.tuners.lora import LoraLayer
 
-    with explained("The adapter does not fit its base", _HINT):
+    with explained(_MISFIT, _HINT):
         config = PeftConfig.from_pretrained(str(folder))
         config.inference_mode = True
         if on_meta and hasattr(config, "init_lora_weights"):
             config.init_lora_weights = True  # other starts read the base's values
-        renamed = getattr(base, "_checkpoint_conversion_mapping", None)
-        report = PeftModel(base, config, _NAME).load_adapter(
-            str(folder), _NAME, torch_device="cpu", key_mapping=renamed, strict_adapter_check="ignore"
-        )
-    require_match(
-        "The adapter's tensors do not fit its base", _HINT, missing=report.missing_keys, unused=report.unexpected_keys
-    )
-    for layer in base.modules():
-        if scale is not None and isinstance(layer, LoraLayer):
-            layer.scaling[_NAME] = scale
-    base.eval().requires_grad_(False)
+        return PeftModel(base, config, _NAME)

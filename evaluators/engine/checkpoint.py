@@ -39,8 +39,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def context_of(module: nn.Module | None, folder: Path) -> int | None:
     """The most tokens that the model reads at once, if it has a limit. A loader's model may be left out."""
-    known = isinstance(module, transformers.PreTrainedModel)
-    config = module.config.get_text_config() if known else types.SimpleNamespace(**read_config(folder))  # type: ignore[union-attr, operator]
+    settings = types.SimpleNamespace(**read_config(folder))
+    config = module.config.get_text_config() if isinstance(module, transformers.PreTrainedModel) else settings
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
@@ -54,6 +54,11 @@ def open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
         chosen = [file for file in sorted(folder.glob("*.safetensors")) if names is None or file.name in names]
         files = [stack.enter_context(safe_open(file, "pt", backend="pread")) for file in chosen]
         yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+
+
+def tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    with open_tensors(folder) as tensors:
+        return {name: tensor.get_shape() for name, tensor in tensors.items()}
 
 
 @contextmanager

@@ -41,12 +41,16 @@ def measure(models: Sequence[Model], pieces: Sequence[Piece], read: Read, advanc
         alone = (_collect(models, [pieces[number]], read, batching, lambda _: advance(0)) for number in suspects)
         guilty = (number for number, again in zip(suspects, alone, strict=True) if _not_finite(*again))
         row = pieces[next(guilty, suspects[0])].row
-        raise ArtstoreError(
-            f"The model gives NaN or infinity, first on the row with id {row.id}",
-            hint="Check the weights for NaN. If dtype is float16, try bfloat16 or float32, which overflow far later.",
-        )
+        raise not_finite_error(row.id)
     parts = dict.fromkeys([batching, *(part for model in models for part in (model.kernels, model.head.description))])
     return Measured(outputs, ", ".join(parts))
+
+
+def not_finite_error(row_id: str) -> ArtstoreError:
+    return ArtstoreError(
+        f"The model gives NaN or infinity, first on the row with id {row_id}",
+        hint="Check the weights for NaN. If dtype is float16, try bfloat16 or float32, which overflow far later.",
+    )
 
 
 def _choose_batching(models: Sequence[Model], pieces: Sequence[Piece]) -> Batching:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from evaluators.engine.adapters import is_factor
 from evaluators.engine.devices import sizes_for
 
 Kernels = Literal["packed oneDNN weights", "oneDNN products", "fused activations"]
@@ -71,6 +72,8 @@ def install(model: nn.Module, kernels: Kernels, autocast: torch.dtype | None, he
     undo = ExitStack()
     # The head is cut into tiles, and its weight is often the embedding's too.
     skipped = set(head.modules()) if head else set()
+    # LoRA's factors are small, and the next adapter's are copied over them.
+    skipped |= {module for name, module in model.named_modules() if is_factor(name)}
     layers = {}
     for module in model.modules():
         if kernels != "fused activations" and type(module) in (nn.Linear, Conv1D) and module not in skipped:

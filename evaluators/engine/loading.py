@@ -16,7 +16,7 @@ from artifactstore.plugin import ModelFiles
 from evaluators.engine.adapters import Attached
 from evaluators.engine.checkpoint import context_of, explained, load_pretrained, load_with, no_hub_kernels
 from evaluators.engine.devices import keep_memory_flat, sizes_for
-from evaluators.engine.model import Model
+from evaluators.engine.model import OWN_KERNELS, Model
 from evaluators.engine.params import Dtype
 from evaluators.engine.probe import tune
 from manifests.errors import ArtstoreError
@@ -55,16 +55,25 @@ class _Base:
     def become(self, files: ModelFiles) -> Model:
         if self._current and self._is(files.weights):
             return self._current[1]
+        kernels = self._swap_adapter(files)
+        device = next(self._module.parameters()).device
+        model = Model(self._module, device, self._autocast, sizes_for(device).batch_tokens, kernels=kernels)
+        with explained("The model's forward pass failed", "Check that it runs on token ids of shape [batch, length]."):
+            tune(model, self._vocabulary(), self._context, self._kernels)
+        self._current = (files.weights, model)
+        return model
+
+    def _swap_adapter(self, files: ModelFiles) -> str:
+        """Returns the kernels that stay in place: those that were checked on these very layers and weights."""
+        folder, scale = files.adapter, files.weights.scale
+        if self._current and self._adapter and folder and self._adapter.can_hold(folder, scale):
+            self._adapter.fill(folder, scale)
+            return self._current[1].kernels
         self._kernels.close()
         if self._adapter:
             self._adapter.detach()
-        self._adapter = Attached(self._module, files.adapter, files.weights.scale) if files.adapter else None
-        device = next(self._module.parameters()).device
-        model = Model(self._module, device, self._autocast, sizes_for(device).batch_tokens)
-        with explained("The model's forward pass failed", "Check that it runs on token ids of shape [batch, length]."):
-            self._kernels = tune(model, self._vocabulary(), self._context)
-        self._current = (files.weights, model)
-        return model
+        self._adapter = Attached(self._module, folder, scale) if folder else None
+        return OWN_KERNELS
 
     def _vocabulary(self) -> int:
         """Ids below this are safe to probe with. In a loader's model, any embedding might be the tokens'."""

@@ -13,6 +13,7 @@ from evaluators.engine.head import Head
 from manifests.errors import BadInputError
 
 Batching = Literal["prefix tree", "padded batches", "one row at a time"]
+OWN_KERNELS = "torch's own kernels"
 
 
 class _Done(BaseException):
@@ -29,7 +30,7 @@ class Model:
     batch_tokens: int
     head: Head = field(default_factory=Head)
     batching: Batching = "padded batches"
-    kernels: str = "torch's own kernels"
+    kernels: str = OWN_KERNELS
 
     @property
     def head_module(self) -> nn.Module | None:

@@ -14,7 +14,7 @@ from evaluators.engine.batch import batches
 from evaluators.engine.devices import is_out_of_memory, send
 from evaluators.engine.head import Head
 from evaluators.engine.layout import Prefixes
-from evaluators.engine.model import Model
+from evaluators.engine.model import OWN_KERNELS, Model
 from evaluators.engine.pieces import Ints, Piece
 from manifests.errors import BadInputError
 
@@ -25,29 +25,30 @@ AMPLIFICATION = 16
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
-def tune(model: Model, vocabulary: int, context: int | None) -> ExitStack:
-    """Set the model's head, kernels and batching. Closing what this returns takes the kernels out again."""
+def tune(model: Model, vocabulary: int, context: int | None, undo: ExitStack) -> None:
+    """Set the model's head, batching and, unless it has some, kernels. Closing `undo` takes the kernels out again."""
     dtype = model.autocast or next(model.module.parameters()).dtype
     same = partial(agree, tolerance=TOLERANCES[dtype])
-    # Two rows that part halfway, and one that has nothing in common with them.
+    # One row by itself, and then, in a tree's order, two that part halfway.
     ids = np.random.default_rng(0).integers(vocabulary, size=(3, min(LENGTH, context or LENGTH)))
     shared = ids.shape[1] // 2
-    ids[1, :shared] = ids[0, :shared]
+    ids[:2, 0] = 0, min(1, vocabulary - 1)
+    ids[2, :shared] = ids[1, :shared]
     on_device = send(ids, model.device)
     with model.running():
         expected = _choose_head(model, on_device, partial(agree, tolerance=TOLERANCES[dtype] / 5))
-    common = expected[:2, :shared].flatten(1)
+    common = expected[1:, :shared].flatten(1)
     if common.isfinite().all() and not same(lambda: common[1], common[0]):
         raise BadInputError(
             "The model is not causal: its output at a token depends on later tokens, or on chance",
             hint="Use a decoder with a causal mask, and no dropout in eval mode.",
         )
-    undo = _choose_kernels(model, dtype, lambda: same(lambda: model.states(on_device), expected))
+    if model.kernels == OWN_KERNELS:
+        undo.push(_choose_kernels(model, dtype, lambda: same(lambda: model.states(on_device), expected)))
     if _depends_on_longest_row(model):
         model.batching = "one row at a time"
     elif _may_use_a_tree(model) and same(lambda: _tree_states(model, ids), expected):
         model.batching = "prefix tree"
-    return undo
 
 
 def agree(compute: Callable[[], Tensor], expected: Tensor, tolerance: float) -> bool:
@@ -110,10 +111,10 @@ def _may_use_a_tree(model: Model) -> bool:
 
 
 def _tree_states(model: Model, ids: Ints) -> Tensor:
-    """The budget parts the two rows that share a prefix, so that carrying it over is probed too."""
+    """The first batch holds two rows that must not see each other, and carries a prefix over to the second."""
     pieces = [Piece(None, row, np.arange(len(row))) for row in ids]  # type: ignore[arg-type]
     found: dict[int, Tensor] = {}
     with model.running():
-        for batch in batches(pieces, Prefixes(list(ids)).trees(budget=ids.shape[1])):
+        for batch in batches(pieces, Prefixes(list(ids)).trees(budget=2 * ids.shape[1])):
             found.update(zip(batch.members, batch.states(model).split(ids.shape[1]), strict=True))
     return torch.stack([found[number] for number in range(len(ids))])

@@ -18,8 +18,8 @@ from artifactstore.progress import Advance
 from artifactstore.slices.table import TokenRow
 from evaluators.engine.decoders import Growing, Steps, choose_decoder
 from evaluators.engine.devices import is_out_of_memory
+from evaluators.engine.forward import not_finite_error
 from evaluators.engine.model import Model
-from manifests.errors import ArtstoreError
 
 SLOTS = {"cpu": 128, "cuda": 256}  # completions in a batch
 _LIKELY_NUCLEUS = 64  # tokens; sorting the whole vocabulary can take longer than the forward pass
@@ -42,10 +42,7 @@ class Completion(Growing):
 
     def append(self, token: int, logprob: float, model_logprob: float, *, stops: bool) -> None:
         if not math.isfinite(logprob + model_logprob):
-            raise ArtstoreError(
-                f"The model gives NaN or infinity, seen on the row with id {self.row.id}",
-                hint="Check the weights for NaN. If dtype is float16, try bfloat16 or float32.",
-            )
+            raise not_finite_error(self.row.id)
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.model_logprobs.append(model_logprob)

@@ -1,16 +1,14 @@
 """What can be known of models without reading their weights, and so is checked at `plan`. No loader is run."""
 
-import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from artifactstore.checkpoints.layout import about
 from artifactstore.plugin import ModelFiles
-from evaluators.engine.adapters import Attached, read_settings
-from evaluators.engine.checkpoint import context_of, load_pretrained, open_tensors
+from evaluators.engine.adapters import Attached, form_of
+from evaluators.engine.checkpoint import context_of, load_pretrained, tensor_shapes
 from evaluators.engine.loading import weight_dtype
 from evaluators.engine.params import Dtype
 from manifests.digest import Digest
@@ -55,17 +53,17 @@ class Survey:
 def survey(models: Sequence[ModelFiles], dtype: Dtype) -> Survey:
     """Refuse a model whose tensors do not fit. Each base, and each shape of adapter on it, is checked once."""
     bases: dict[Digest, Any] = {}
-    checked: set[tuple[Digest, str, bool]] = set()
+    checked: set[tuple[Digest, str]] = set()
     outlines = {}
     for files in models:
         checkpoint, module = files.weights.checkpoint, None
-        with _named(files.name):
+        with about(f"Model {files.name}"):
             if files.weights.loader is None:
                 if checkpoint not in bases:
                     bases[checkpoint] = load_pretrained(files.checkpoint, weight_dtype(dtype), "meta")
                 module = bases[checkpoint]
             if module is not None and files.adapter:
-                form = (checkpoint, _form_of(files.adapter), files.weights.scale is None)
+                form = (checkpoint, form_of(files.adapter, files.weights.scale))
                 if form not in checked:
                     Attached(module, files.adapter, files.weights.scale).detach()
                     checked.add(form)
@@ -73,28 +71,8 @@ def survey(models: Sequence[ModelFiles], dtype: Dtype) -> Survey:
     return Survey(outlines)
 
 
-@contextmanager
-def _named(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInputError as error:
-        raise BadInputError(f"Model {name}: {error.message}", error.hint) from error
-
-
-def _shapes(folder: Path) -> dict[str, list[int]]:
-    with open_tensors(folder) as tensors:
-        return {name: tensor.get_shape() for name, tensor in tensors.items()}
-
-
-def _form_of(adapter: Path) -> str:
-    settings = read_settings(adapter)
-    if isinstance(settings.get("target_modules"), list):
-        settings["target_modules"].sort()  # peft writes them in a set's order
-    return json.dumps([settings, _shapes(adapter)], sort_keys=True)
-
-
 def _memory(files: ModelFiles, module: Any, dtype: Dtype) -> int:
     """The weights alone, since a batch can shrink to one row."""
-    adapter = sum(map(math.prod, _shapes(files.adapter).values())) if files.adapter else 0
-    base = sum(map(math.prod, _shapes(files.checkpoint).values())) if module is None else module.num_parameters()
+    adapter = sum(map(math.prod, tensor_shapes(files.adapter).values())) if files.adapter else 0
+    base = sum(map(math.prod, tensor_shapes(files.checkpoint).values())) if module is None else module.num_parameters()
     return int(base * weight_dtype(dtype).itemsize + adapter * 4)

@@ -8,7 +8,7 @@ from peft import IA3Config, PromptTuningConfig, get_peft_model
 from pytest import approx
 from safetensors.torch import load_file, save_file
 
-from evaluators.engine import adapters, loading
+from evaluators.engine import adapters, kernels, loading, probe
 from evaluators.engine.survey import survey
 from manifests.errors import BadInputError
 from tests.support.scoring import engine_scores, mixed_rows, plain_scores
@@ -25,8 +25,7 @@ def bases(tmp_path_factory):
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The folders that bases are loaded from, starting with none in memory."""
-    loading.load_models([], "float32", "cpu")
+    """The folders that bases are loaded from."""
     seen, load = [], loading.load_pretrained
     monkeypatch.setattr(loading, "load_pretrained", lambda folder, *rest: seen.append(folder) or load(folder, *rest))
     return seen
@@ -81,6 +80,52 @@ def test_in_half_precision_a_swap_gives_what_a_fresh_load_gives(tmp_path, bases,
     assert engine_scores(model_files(bases["gpt2"], dora), ROWS, dtype) == fresh
     assert fresh[0] == approx(plain_scores(reference_model(bases["gpt2"], dora), ROWS)[0], rel=2e-2)
     assert len(loads) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bf16-mixed"])
+def test_like_adapters_take_turns_on_the_same_kernels_and_leave_no_trace(tmp_path, bases, monkeypatch, dtype):
+    base, installed, install = bases["llama"], [], kernels.install
+    first, second = (model_files(base, save_adapter(tmp_path / str(seed), base, seed)) for seed in (1, 2))
+    fresh, plain = engine_scores(second, ROWS, dtype), engine_scores(model_files(base), ROWS, dtype)
+    other = engine_scores(first, ROWS, dtype)
+    monkeypatch.setattr(kernels, "install", lambda *given: installed.append(1) or install(*given))
+
+    assert engine_scores(second, ROWS, dtype) == fresh != other
+    assert not installed
+    assert engine_scores(model_files(base), ROWS, dtype) == plain
+
+
+@pytest.mark.parametrize(
+    ("lora", "scales"),
+    [
+        ({}, (0.5, None)),
+        ({}, (0.5, 3.0)),
+        ({"use_dora": True}, (None, None)),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["gate_proj"]}, (None, None)),
+    ],
+    ids=str,
+)
+def test_an_adapter_scores_the_same_after_a_like_one(tmp_path, bases, lora, scales):
+    base = bases["llama"]
+    first, second = (
+        model_files(base, save_adapter(tmp_path / str(seed), base, seed, **lora), scale=scale)
+        for seed, scale in enumerate(scales)
+    )
+    fresh = engine_scores(second, ROWS)
+    loading.load_models([], "float32", "cpu")
+
+    assert engine_scores(first, ROWS) != fresh
+    assert engine_scores(second, ROWS) == fresh
+
+
+def test_each_adapter_of_a_fleet_is_probed(tmp_path, bases, monkeypatch):
+    base = bases["llama"]
+    first, second = (model_files(base, save_adapter(tmp_path / str(seed), base, seed)) for seed in (1, 2))
+    assert "prefix tree" in engine_scores(first, ROWS)[2]
+    tree_states = probe._tree_states
+    monkeypatch.setattr(probe, "_tree_states", lambda *given: -tree_states(*given))
+
+    assert "padded batches" in engine_scores(second, ROWS)[2]
 
 
 @pytest.mark.parametrize(("rslora", "alpha"), [(False, 2), (True, 1)])
@@ -163,7 +208,7 @@ def test_an_adapter_cannot_have_a_module_imported(tmp_path, bases):
 def test_a_fleet_of_like_adapters_is_attached_once_at_plan(tmp_path, bases, monkeypatch):
     base, attached, attach = bases["gpt2"], [], adapters._attach
     fleet = [model_files(base, save_adapter(tmp_path / name, base, seed), name) for seed, name in enumerate("abc")]
-    monkeypatch.setattr(adapters, "_attach", lambda *given, **named: attached.append(attach(*given, **named)))
+    monkeypatch.setattr(adapters, "_attach", lambda *given, **named: attached.append(1) or attach(*given, **named))
 
     assert set(survey(fleet, "float32").outlines) == set("abc")
     assert len(attached) == 1

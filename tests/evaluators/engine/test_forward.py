@@ -24,7 +24,6 @@ def small_sizes(monkeypatch):
     sizes = devices.Sizes(batch_tokens=64, short_tile=8, tall_tile=32, attention_keys=64, head_rows=50, head_columns=96)
     monkeypatch.setattr(devices, "_CPU", sizes)
     monkeypatch.setattr(devices, "_GPU", sizes)
-    load_models([], "float32", "cpu")
 
 
 def saved(folder, shape="gpt2", **overrides):
