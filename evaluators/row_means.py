@@ -7,11 +7,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from evaluators.paired import adjusted
-from evaluators.statistics import clustered_mean, clusters_of
+from evaluators.statistics import all_with_holm, clustered_mean, clusters_of
+from evaluators.verdicts import judged, nothing_in_common, shows_no_difference
 from manifests.result import Comparison, Estimate
-
-SIGNIFICANCE = 0.05
 
 Problem = tuple[str, str | None]  # its id and its group
 
@@ -43,22 +41,18 @@ def compare_means(
 ) -> list[Comparison]:
     """`units` names the metrics, the headline first. The p-values are adjusted for the `planned` candidates."""
     differences = [candidate.minus(baseline) for candidate in candidates]
-    found = [{f"delta_{name}": each.mean(name) for name in units} for each in differences]
+    found = {each.model: {f"delta_{name}": each.mean(name) for name in units} for each in differences}
     headline, unit = next((f"delta_{name}", unit) for name, unit in units.items())
     comparisons = []
-    for candidate, estimates in zip(candidates, adjusted(found, planned), strict=True):
-        verdict = _verdict(baseline.model, candidate.model, estimates[headline], unit)
-        comparisons.append(Comparison(baseline.model, candidate.model, slice_name, headline, estimates, verdict))
+    for candidate, estimates in all_with_holm(found, planned).items():
+        verdict = _verdict(baseline.model, candidate, estimates[headline], unit)
+        comparisons.append(Comparison(baseline.model, candidate, slice_name, headline, estimates, verdict))
     return comparisons
 
 
 def _verdict(baseline: str, candidate: str, estimate: Estimate, unit: str) -> str:
     if estimate.value is None:
-        return f"{candidate} and {baseline} have no row in common, so they are not compared."
-    observed = f"{candidate} differs from {baseline} by {estimate.value:+.4g} {unit}"
-    p_value = estimate.p_value if estimate.p_holm is None else estimate.p_holm
-    if estimate.ci95 is None:
-        return f"{observed}, but one row or group gives no interval."
-    if p_value is None:
-        return f"{observed} in every row or group, so there is no p-value."
-    return f"{observed}." if p_value < SIGNIFICANCE else f"No clear difference: {observed}, which could be chance."
+        return nothing_in_common(candidate, baseline)
+    if shows_no_difference(estimate):
+        return f"{candidate} differs from {baseline} by 0 {unit}, so there is no p-value."
+    return judged(f"{candidate} differs from {baseline} by {estimate.value:+.4g} {unit}", estimate)

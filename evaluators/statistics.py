@@ -1,7 +1,7 @@
 """Error bars for a mean over tokens, whose rows or groups are the independent units and whose tokens are not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from scipy.special import stdtr, stdtrit
 
 from manifests.result import Estimate
+
+Floats = npt.NDArray[np.float64]
 
 
 def clusters_of(groups: pa.ChunkedArray) -> npt.NDArray[np.int64]:
@@ -39,6 +41,17 @@ def clustered_mean(totals: npt.ArrayLike, weights: npt.ArrayLike, clusters: npt.
     return Estimate(mean, (mean - margin, mean + margin), p_value)
 
 
+def mean_over_rows(values: Floats, groups: pa.ChunkedArray) -> Estimate:
+    """Every row counts once, except that one whose value is NaN does not count."""
+    return clustered_mean(np.nan_to_num(values), ~np.isnan(values), clusters_of(groups))
+
+
+def bounded(estimate: Estimate, lowest: float = 0.0, highest: float = np.inf) -> Estimate:
+    """For a distance or a share: the interval stays within what is possible, and a test against zero means nothing."""
+    interval = estimate.ci95 and (max(estimate.ci95[0], lowest), min(estimate.ci95[1], highest))
+    return replace(estimate, ci95=interval, p_value=None)
+
+
 def with_holm(estimates: Sequence[Estimate], planned: int) -> list[Estimate]:
     """Add Holm's adjusted p-values. A planned test that has no p-value still counts, as one that found nothing."""
     adjusted, highest = list(estimates), 0.0
@@ -46,4 +59,14 @@ def with_holm(estimates: Sequence[Estimate], planned: int) -> list[Estimate]:
     for rank, (p_value, number) in enumerate(tested if planned > 1 else []):
         highest = max(highest, min(1.0, p_value * (planned - rank)))
         adjusted[number] = replace(estimates[number], p_holm=highest)
+    return adjusted
+
+
+def all_with_holm(by_candidate: Mapping[str, Mapping[str, Estimate]], planned: int) -> dict[str, dict[str, Estimate]]:
+    """The candidates' estimates on one slice, adjusted metric by metric. They all have the same metrics."""
+    adjusted: dict[str, dict[str, Estimate]] = {candidate: {} for candidate in by_candidate}
+    for metric in next(iter(by_candidate.values()), {}):
+        column = with_holm([estimates[metric] for estimates in by_candidate.values()], planned)
+        for candidate, estimate in zip(by_candidate, column, strict=True):
+            adjusted[candidate][metric] = estimate
     return adjusted

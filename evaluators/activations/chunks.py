@@ -3,31 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from evaluators.activations.params import Pool
-from evaluators.paired import LABELS
+from evaluators.facts import Facts
+from evaluators.rows_file import LABELS
 
 Array = npt.NDArray[Any]
-_FACTS_KEY = b"activations"
 
 
-class Facts(msgspec.Struct, frozen=True):
-    """What holds for a chunk as a whole. It travels in the table's metadata."""
-
+class ChunkFacts(Facts, frozen=True):
     layers: list[str]
     width: int
-    path: str
-
-    @classmethod
-    def of(cls, table: pa.Table) -> "Facts":
-        return msgspec.json.decode(table.schema.metadata[_FACTS_KEY], type=cls)
 
 
-def pack(rows: pa.Table, states: Mapping[Pool, Array], facts: Facts) -> pa.Table:
+def pack(rows: pa.Table, states: Mapping[Pool, Array], facts: ChunkFacts) -> pa.Table:
     """`rows` is the token table. Each of `states` is [rows, layers, width], or [tokens, layers, width]."""
     table = rows.select(LABELS)
     if "tokens" in states:
@@ -35,7 +27,7 @@ def pack(rows: pa.Table, states: Mapping[Pool, Array], facts: Facts) -> pa.Table
     for pool, vectors in states.items():
         offsets = np.cumsum([0, *vectors_per_row(table, pool)])
         table = table.append_column(pool, pa.LargeListArray.from_arrays(offsets * vectors[0].size, vectors.ravel()))
-    return table.replace_schema_metadata({_FACTS_KEY: msgspec.json.encode(facts)})
+    return facts.attached_to(table)
 
 
 def vectors_per_row(table: pa.Table, pool: Pool) -> Array:
@@ -51,5 +43,5 @@ def flat(table: pa.Table, column: str) -> Array:
 
 
 def unpack(table: pa.Table, pool: Pool) -> Array:
-    facts = Facts.of(table)
+    facts = ChunkFacts.of(table)
     return flat(table, pool).reshape(-1, len(facts.layers), facts.width)

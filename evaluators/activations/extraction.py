@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from artifactstore.plugin import Chunk
 from artifactstore.slices.table import TokenRow
-from evaluators.activations.chunks import Array, Facts, pack
+from evaluators.activations.chunks import Array, ChunkFacts, pack
 from evaluators.activations.params import Params, Pool, length_read, positions
 from evaluators.activations.shapes import one_width
 from evaluators.activations.sites import find_sites
@@ -31,7 +31,7 @@ def extract(chunk: Chunk, params: Params) -> pa.Table:
     measured = measure([model], pieces, lambda batch: _pooled(batch, model, modules, params.pools), chunk.advance)
     states = {pool: _saved(found, params.save_as) for pool, found in zip(params.pools, measured.outputs, strict=True)}
     path = measured.path.removesuffix(f", {model.head.description}")  # which never ran
-    return pack(chunk.table, states, Facts(list(sites), measured.outputs[0].shape[2], path))
+    return pack(chunk.table, states, ChunkFacts(path, list(sites), measured.outputs[0].shape[2]))
 
 
 def _piece(row: TokenRow, pools: tuple[Pool, ...]) -> Piece:

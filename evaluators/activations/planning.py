@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
+from artifactstore.checkpoints.layout import about
 from artifactstore.plugin import Inputs, Plan, cell
 from artifactstore.slices.text_tokens import tokenise_text
 from artifactstore.text import count
@@ -14,7 +15,7 @@ from evaluators.activations.params import Params, length_read
 from evaluators.activations.shapes import Shape, shape_of
 from evaluators.activations.shift import metric_names
 from evaluators.engine.survey import Survey, survey
-from evaluators.nll.measures import same_tokens
+from evaluators.paired import same_tokens
 from evaluators.whole_rows import require_fit, require_prompts
 from manifests.digest import Digest
 from manifests.errors import BadInputError
@@ -56,11 +57,9 @@ def plan_extraction(inputs: Inputs, params: Params) -> Plan:
 def _shapes(inputs: Inputs, models: Survey, params: Params) -> dict[str, Shape]:
     known: dict[Digest, Shape] = {}
     for files in inputs.models:
-        try:
-            if files.weights.checkpoint not in known:
+        if files.weights.checkpoint not in known:
+            with about(f"Model {files.name}"):
                 known[files.weights.checkpoint] = shape_of(files, models.outlines[files.name].module, params)
-        except BadInputError as error:
-            raise BadInputError(f"Model {files.name}: {error.message}", error.hint) from None
     return {files.name: known[files.weights.checkpoint] for files in inputs.models}
 
 

@@ -12,11 +12,12 @@ import zarr
 
 from artifactstore.plugin import FinishedCell
 from evaluators.activations.arrays import Appender, GroupSums, write_labels
-from evaluators.activations.chunks import Array, Facts, flat, unpack, vectors_per_row
+from evaluators.activations.chunks import Array, ChunkFacts, flat, unpack, vectors_per_row
 from evaluators.activations.params import Params, Pool
 from evaluators.activations.shift import Shift
-from evaluators.nll.measures import same_tokens
-from evaluators.paired import LABELS, partners, places_of
+from evaluators.facts import path_metric
+from evaluators.paired import partners, places_of, same_tokens
+from evaluators.rows_file import LABELS
 
 
 class Saved:
@@ -24,7 +25,7 @@ class Saved:
         self, finished: FinishedCell, group: zarr.Group, params: Params, baseline: "Saved | None", work: Path
     ) -> None:
         self.cell, self.group, self._params = finished.cell, group, params
-        self.facts = Facts.of(next(finished.outputs()))
+        self.facts = ChunkFacts.of(next(finished.outputs()))
         self._paths: set[str] = set()
         self._shape = {"layer": len(self.facts.layers), "hidden": self.facts.width}
         self._baseline = baseline if baseline and self.is_shaped_like(baseline) else None
@@ -46,7 +47,7 @@ class Saved:
         metrics |= {"layers": len(self.facts.layers), "hidden": self.facts.width, "layer_names": self.facts.layers}
         for shift in self.shifts.values():
             metrics |= shift.by_layer() if shift.paired_rows else {}
-        return metrics | {"path": "; ".join(sorted(self._paths))}
+        return metrics | path_metric(self._paths)
 
     def is_shaped_like(self, other: "Saved") -> bool:
         return (self.facts.layers, self.facts.width) == (other.facts.layers, other.facts.width)
@@ -65,7 +66,7 @@ class Saved:
         ids = Appender(self.group, "token_ids", self._lines("tokens"), np.int32) if "tokens" in pools else None
         labels, lengths, done = [], [], dict.fromkeys(pools, 0)
         for table in tables:
-            self._paths.add(Facts.of(table).path)
+            self._paths.add(ChunkFacts.of(table).path)
             # `take` copies, and so lets go of the buffer that the labels share with the states.
             labels.append(table.select(LABELS).take(np.arange(len(table))))
             for pool in pools:

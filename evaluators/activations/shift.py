@@ -7,7 +7,7 @@ import zarr
 from evaluators.activations.arrays import Appender
 from evaluators.activations.chunks import Array
 from evaluators.activations.params import Pool
-from evaluators.paired import bounded, mean_over_rows
+from evaluators.statistics import bounded, mean_over_rows
 from manifests.result import Estimate
 
 # With the range of each.

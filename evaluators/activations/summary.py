@@ -13,9 +13,10 @@ from artifactstore.plugin import Finished, Summary
 from evaluators.activations.params import Params
 from evaluators.activations.saved import Saved
 from evaluators.activations.shift import metric_names
-from evaluators.nll.measures import same_tokens
-from evaluators.paired import MOST_SERIES, MOST_SLICES, by_slice, dropped_baselines, interval_words, pairing_words
+from evaluators.paired import by_slice, dropped_baselines, in_order, same_tokens
 from evaluators.rows_file import RowsFile
+from evaluators.verdicts import interval_words, pairing_words
+from evaluators.views import MOST_SERIES, MOST_SLICES
 from manifests.result import AnyView, Comparison, Estimate, HeatMap, Lines
 
 ARRAYS = "activations.zarr"
@@ -41,12 +42,11 @@ def summarise_states(finished: Finished, params: Params) -> Summary:
                 elif model == finished.spec.baseline:
                     baseline = saved
             if number < MOST_SLICES:
-                views += _views(
-                    name, {each.cell.models[0]: metrics[each.cell.models[0], name] for each in cells}, params
-                )
+                by_model = {each.cell.models[0]: metrics[each.cell.models[0], name] for each in cells}
+                views += _views(name, by_model, params)
     _consolidate(finished.folder / ARRAYS)
-    in_order = [metrics[each.cell.models[0], each.cell.slice] for each in finished.cells]
-    return Summary(in_order, comparisons, views, dropped_baselines(finished), contains_inputs="tokens" in params.pools)
+    notes, has_ids = dropped_baselines(finished), "tokens" in params.pools
+    return Summary(in_order(finished, metrics), comparisons, views, notes, contains_inputs=has_ids)
 
 
 def _consolidate(group: Path) -> None:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from evaluators.nll.measures import MEASURES, Measure
-from evaluators.nll.views import MOST_MODELS, MOST_SLICES
+from evaluators.views import MOST_MODELS, MOST_SLICES
 from manifests.result import Lines
 
 LEGALITY_PARQUET = "legality.parquet"

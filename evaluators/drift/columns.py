@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from artifactstore.checkpoints.layout import about
 from artifactstore.plugin import Column, Inputs
 from artifactstore.slices.table import TokenRow
 from artifactstore.slices.text_tokens import TextParams
@@ -92,15 +93,12 @@ def require_columns(inputs: Inputs, planned: Cell, params: Params) -> list[str]:
     """Gives a note for the approver if any rows are masked."""
     if not (params.logprobs or params.truncated or params.reward):
         return []
-    try:
+    with about(f"Slice {planned.slice}"):
         masked = sum(_checked(token_rows(inputs, planned.tokens), params))
-    except BadInputError as error:
-        raise BadInputError(f"Slice {planned.slice}: {error.message}", error.hint) from None
     if masked == planned.tokens.rows:
         raise BadInputError(f"Slice {planned.slice}: every row is truncated", hint="Remove `truncated`.")
-    return (
-        [f"On {planned.slice}, {masked:,} of {planned.tokens.rows:,} rows are masked as truncated."] if masked else []
-    )
+    note = f"On {planned.slice}, {masked:,} of {planned.tokens.rows:,} rows are masked as truncated."
+    return [note] if masked else []
 
 
 def _checked(rows: Iterator[TokenRow], params: Params) -> Iterator[bool]:

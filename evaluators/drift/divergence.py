@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import torch
@@ -12,14 +11,14 @@ from torch import Tensor
 
 from artifactstore.plugin import Chunk
 from evaluators.drift.columns import Params, is_truncated, recorded, reward_of
-from evaluators.drift.rows import FACTS_KEY, RATIO_EDGES, Facts
+from evaluators.drift.rows import RATIO_EDGES, ChunkFacts
 from evaluators.engine.batch import Batch
 from evaluators.engine.devices import send
 from evaluators.engine.forward import measure
 from evaluators.engine.head import Head, blocks
 from evaluators.engine.loading import load_models
 from evaluators.engine.pieces import windows
-from evaluators.paired import LABELS
+from evaluators.rows_file import LABELS
 
 
 class Divergence(NamedTuple):
@@ -121,5 +120,5 @@ def _by_row(chunk: Chunk, by_target: dict[str, Any], params: Params, path: str) 
     if params.reward:
         columns["reward"] = [reward_of(row, params.reward) for row in chunk.rows]
     counted = ratios[~np.repeat(masked, targets)].clip(RATIO_EDGES[0], RATIO_EDGES[-1])
-    facts = Facts(path, np.histogram(counted, RATIO_EDGES)[0].tolist())
-    return pa.table(columns, metadata={FACTS_KEY: msgspec.json.encode(facts)})
+    facts = ChunkFacts(path, np.histogram(counted, RATIO_EDGES)[0].tolist())
+    return facts.attached_to(pa.table(columns))

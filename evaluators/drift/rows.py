@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
@@ -10,25 +9,20 @@ import pyarrow.compute as pc
 from scipy.special import betaincinv
 
 from artifactstore.plugin import FinishedCell
+from evaluators.cell_rows import floats, join_turns
 from evaluators.drift.columns import Params
-from evaluators.paired import bounded
-from evaluators.statistics import clustered_mean, clusters_of
+from evaluators.facts import Facts, path_metric
+from evaluators.statistics import Floats, bounded, clustered_mean, clusters_of
 from manifests.result import Estimate
 
 # Log-ratios of single tokens range from rounding error to tens of nats, so the bins widen from 1e-6 to 100.
 _MAGNITUDES = 10 ** (np.arange(-120, 41) / 20)
 RATIO_EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES])
-FACTS_KEY = b"drift"
-_NOT_SUMMED = {"id": "first", "group": "first", "masked": "first", "reward": "first", "largest_log_ratio": "max"}
 
-Floats = npt.NDArray[np.float64]
 Clusters = npt.NDArray[np.int64]
 
 
-class Facts(msgspec.Struct, frozen=True):
-    """What holds for a chunk as a whole. It travels in the table's metadata."""
-
-    path: str
+class ChunkFacts(Facts, frozen=True):
     ratio_counts: list[int]  # targets in each bin of `RATIO_EDGES`
 
 
@@ -41,19 +35,14 @@ def metric_names(params: Params) -> list[str]:
 class Drifted:
     def __init__(self, finished: FinishedCell, params: Params) -> None:
         self.cell, self._params = finished.cell, params
-        self.ratio_counts = np.zeros(len(RATIO_EDGES) - 1, np.int64)
-        self._paths: set[str] = set()
-        tables = []
-        for table in finished.outputs():
-            facts = msgspec.json.decode(table.schema.metadata[FACTS_KEY], type=Facts)
-            self.ratio_counts += facts.ratio_counts
-            self._paths.add(facts.path)
-            tables.append(table)
-        self.table = _join_turns(pa.concat_tables(tables))
+        tables = list(finished.outputs())
+        self._facts = [ChunkFacts.of(table) for table in tables]
+        self.ratio_counts = np.sum([facts.ratio_counts for facts in self._facts], axis=0)
+        self.table = join_turns(pa.concat_tables(tables), largest=("largest_log_ratio", "reward"))
         self.counted = self.table.filter(pc.invert(self.table["masked"]))
 
     def column(self, name: str) -> Floats:
-        return np.asarray(self.counted[name].to_numpy(), np.float64)
+        return floats(self.counted, name)
 
     def estimates(self) -> dict[str, Estimate]:
         clusters, ratios = clusters_of(self.counted["group"]), self.column("log_ratio")
@@ -86,19 +75,12 @@ class Drifted:
         if self._params.reward:
             flat = self._flat_groups()
             metrics |= {"groups": len(flat), "zero_advantage_groups": int(flat.sum())}
-        return metrics | {"path": "; ".join(sorted(self._paths))}
+        return metrics | path_metric(facts.path for facts in self._facts)
 
     def _flat_groups(self) -> npt.NDArray[np.bool_]:
         """Whether each group's rewards are all equal. A masked row's counts, as it does in its group's mean."""
         groups = self.table.group_by("group").aggregate([("reward", "min"), ("reward", "max")])
         return np.asarray(pc.equal(groups["reward_min"], groups["reward_max"]).to_numpy())
-
-
-def _join_turns(table: pa.Table) -> pa.Table:
-    """A chat row whose turns were rendered apart has a line for each."""
-    steps = [(name, _NOT_SUMMED.get(name, "sum")) for name in table.column_names if name != "row"]
-    joined = table.group_by("row", use_threads=False).aggregate(steps).sort_by("row")
-    return pa.table({"row": joined["row"]} | {name: joined[f"{name}_{step}"] for name, step in steps})
 
 
 def share(flags: npt.NDArray[np.bool_], independent: int) -> Estimate:

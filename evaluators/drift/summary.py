@@ -10,12 +10,14 @@ from artifactstore.plugin import Finished, Summary
 from artifactstore.text import count
 from evaluators.drift.columns import Params
 from evaluators.drift.rows import RATIO_EDGES, Drifted
-from evaluators.paired import MOST_SERIES, MOST_SLICES, adjusted, by_slice, interval_words
+from evaluators.paired import by_slice, in_order
 from evaluators.rows_file import RowsFile
-from manifests.result import AnyView, Comparison, Estimate, Examples, Histogram
+from evaluators.statistics import all_with_holm
+from evaluators.verdicts import interval_words
+from evaluators.views import MOST_SERIES, MOST_SLICES, furthest_rows
+from manifests.result import AnyView, Comparison, Estimate, Histogram
 
 BINS = 41  # odd, so that zero is the middle of one
-EXAMPLES = 10
 SHOWN = 0.995  # of the targets lie within a histogram; the rest are counted in its outer bins
 
 
@@ -37,10 +39,10 @@ def summarise_drift(finished: Finished, params: Params) -> Summary:
                     counts[model] = drifted.ratio_counts
                     examples += _examples(drifted)
             views += [_histogram(name, counts), *examples] if counts else []
-            for model, found in zip(estimates, adjusted(list(estimates.values()), planned), strict=True):
+            for model, found in all_with_holm(estimates, planned).items():
                 verdict = _verdict(reference, model, found, metrics[model, name], params)
                 comparisons.append(Comparison(reference, model, name, next(iter(found)), found, verdict))
-    return Summary([metrics[each.cell.models[0], each.cell.slice] for each in finished.cells], comparisons, views)
+    return Summary(in_order(finished, metrics), comparisons, views)
 
 
 def _verdict(
@@ -67,10 +69,9 @@ def _verdict(
 
 
 def _examples(drifted: Drifted) -> list[AnyView]:
-    ratios = drifted.column("log_ratio")
-    furthest = np.argsort(-np.abs(ratios), kind="stable")[:EXAMPLES]
-    rows, title = drifted.counted["row"].take(furthest).to_pylist(), f"Rows that drifted most: {drifted.cell.label}"
-    return [Examples(title, drifted.cell.slice, "log-ratio", rows, ratios[furthest].tolist())] if ratios.any() else []
+    rows, ratios = drifted.counted["row"].to_numpy(), drifted.column("log_ratio")
+    title = f"Rows that drifted most: {drifted.cell.label}"
+    return [furthest_rows(title, drifted.cell.slice, "log-ratio", rows, ratios)] if ratios.any() else []
 
 
 def _histogram(slice_name: str, counts: Mapping[str, npt.NDArray[np.int64]]) -> Histogram:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from artifactstore.plugin import Chunk
 from artifactstore.progress import Advance
 from artifactstore.slices.tokenizer import Tokenizers
+from evaluators.facts import Facts
 from evaluators.generate.params import Params
 from evaluators.generate.requests import Request
 from evaluators.generate.stops import stop_tokens
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from evaluators.engine.sampler import Completion
 
 _SCHEMA = pa.schema([("skipped", pa.bool_()), ("record", pa.large_binary())])
-_PATH = b"path"
 _DECIMALS = 7  # of a log-probability, which was computed in float32
 
 
@@ -45,7 +45,7 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
         for number, (request, sample) in enumerate(slots)
     ]
     columns = [[isinstance(each, Skip) for each in records], [msgspec.json.encode(each) for each in records]]
-    return pa.table(columns, _SCHEMA.with_metadata({_PATH: path}))
+    return Facts(path).attached_to(pa.table(columns, _SCHEMA))
 
 
 def _progress(chunk: Chunk, samples: int) -> Advance:
@@ -91,8 +91,3 @@ def _text(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
 def records_of(table: pa.Table) -> list[Sample | Skip]:
     lines = zip(table["skipped"].to_pylist(), table["record"].to_pylist(), strict=True)
     return [msgspec.json.decode(record, type=Skip if skipped else Sample) for skipped, record in lines]
-
-
-def path_of(table: pa.Table) -> str:
-    """Empty for a chunk in which everything was skipped."""
-    return str(table.schema.metadata[_PATH].decode())

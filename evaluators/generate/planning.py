@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
 from msgspec.structs import replace
 
 from artifactstore.plugin import Inputs, ModelFiles, Plan
 from artifactstore.slices.selection import reasons
-from artifactstore.slices.table import from_table
+from artifactstore.slices.table import TokenRow
 from artifactstore.slices.text_tokens import TextParams, tokenise_text
 from artifactstore.text import count
 from evaluators.generate.params import Params
 from evaluators.generate.requests import Request
 from evaluators.generate.stops import generation_config, stop_tokens
 from evaluators.generate.summary import COMPARED
+from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
 from manifests.samples import Answer, origin_of
 from manifests.spec import Cell
@@ -49,7 +49,7 @@ def plan(inputs: Inputs, params: Params) -> Plan:
         for name in inputs.slices:
             tokens = tokenised.tokens[model.name, name]
             if tokens.artifact not in loads:
-                loads[tokens.artifact] = _load(name, inputs.table(tokens), params)
+                loads[tokens.artifact] = _load(name, token_rows(inputs, tokens), params)
             load = loads[tokens.artifact]
             chunk_rows = max(1, params.chunk_samples * tokens.rows // (params.n * load.rows))
             cells.append(Cell((model.name,), name, tokens, chunk_rows))
@@ -70,9 +70,9 @@ def _refuse_the_unusable(inputs: Inputs) -> None:
             )
 
 
-def _load(slice_name: str, table: pa.Table, params: Params) -> _Load:
+def _load(slice_name: str, rows: Iterator[TokenRow], params: Params) -> _Load:
     load = _Load()
-    for request in (Request.of(row, params) for batch in table.to_batches() for row in from_table(pa.table(batch))):
+    for request in (Request.of(row, params) for row in rows):
         if request.skip:
             load.skips[f"because {request.skip}"] += params.n
         else:

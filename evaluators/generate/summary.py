@@ -10,11 +10,13 @@ from msgspec.structs import replace
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.text import count
-from evaluators.generate.drawing import path_of, records_of
+from evaluators.facts import Facts, path_metric
+from evaluators.generate.drawing import records_of
 from evaluators.generate.params import Params
-from evaluators.paired import MOST_SERIES, MOST_SLICES, dropped_baselines
+from evaluators.paired import dropped_baselines
 from evaluators.row_means import RowMeans, compare_means
 from evaluators.rows_file import RowsFile
+from evaluators.views import MOST_SERIES, MOST_SLICES
 from manifests.result import AnyView, Comparison, Histogram
 from manifests.samples import SAMPLES_FILE, SKIPPED_FILE, Sample, Skip
 
@@ -62,7 +64,7 @@ class _Ledger:
             "context_clipped": self.totals["context"],
             "trajectory_clipped": self.totals["trajectory"],
             "skipped_by_reason": dict(sorted(self.skips.items())),
-            "path": "; ".join(sorted(self.paths - {""})),
+            **path_metric(self.paths),
         }
 
     def means(self, model: str) -> RowMeans:
@@ -100,7 +102,7 @@ def summarise(finished: Finished, params: Params) -> Summary:
 def _write(finished: FinishedCell, samples: BinaryIO, skipped: BinaryIO) -> _Ledger:
     ledger = _Ledger()
     for table in finished.outputs():
-        ledger.paths.add(path_of(table))
+        ledger.paths.add(Facts.of(table).path)
         for record in records_of(table):
             ledger.add(record)
             labelled = replace(record, model=finished.cell.model, slice=finished.cell.slice)

@@ -10,10 +10,11 @@ import pyarrow as pa
 from artifactstore.plugin import Chunk, Finished, Inputs, Plan, Summary, cell
 from artifactstore.slices.text_tokens import tokenise_text
 from evaluators.engine.pieces import Piece
+from evaluators.facts import Facts
 from evaluators.marker.comparable import changes_head, why_no_logits
 from evaluators.marker.summary import summarise_markers
 from evaluators.marker.tokens import Params, Watched, end_of_turn
-from evaluators.paired import LABELS
+from evaluators.rows_file import LABELS
 from evaluators.whole_rows import require_fit, require_prompts
 
 EXAMPLE = """\
@@ -83,7 +84,7 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
         "is_top": is_top,
         "already_said": [watched.is_in_answer(piece.row, len(piece.tokens)) for piece in pieces],
     }
-    return pa.table(columns, metadata={"path": measured.path})
+    return Facts(measured.path).attached_to(pa.table(columns))
 
 
 def summarise(finished: Finished, params: Params) -> Summary:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from evaluators.paired import MOST_SLICES
+from evaluators.views import MOST_SLICES
 from manifests.result import AnyView, HeatMap
 
 LEAKAGE_FILE = "leakage.parquet"

@@ -1,17 +1,16 @@
 """A candidate against the baseline, row by row, and what the difference amounts to in words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from evaluators.nll.measures import BITS_PER_BYTE, NLL, Measure, same_tokens
-from evaluators.nll.scored import Floats, Scored
-from evaluators.statistics import clustered_mean, clusters_of, with_holm
+from evaluators.nll.measures import BITS_PER_BYTE, NLL, Measure
+from evaluators.nll.scored import Scored
+from evaluators.paired import same_tokens
+from evaluators.statistics import Floats, all_with_holm, clustered_mean, clusters_of
+from evaluators.verdicts import judged
 from manifests.result import Comparison, Estimate
-from manifests.spec import Cell
-
-SIGNIFICANCE = 0.05
 
 
 class Pair:
@@ -42,52 +41,36 @@ class Pair:
             paired = self.differences(each)
             estimates[each.delta] = clustered_mean(*paired, clusters) if paired else Estimate(None)
         identical = np.array_equal(*self._columns("loss"))
-        return Difference(self._baseline.cell, self._candidate.cell, self.headline, estimates, identical)
+        return Difference(self.headline, estimates, identical)
 
 
 @dataclass(frozen=True)
 class Difference:
     """What is kept of a pair until all the slice's candidates are known."""
 
-    baseline: Cell
-    candidate: Cell
     headline: Measure
     estimates: dict[str, Estimate]
     identical: bool
 
 
-def conclude(differences: Sequence[Difference], planned: int) -> list[Comparison]:
+def conclude(slice_name: str, baseline: str, differences: Mapping[str, Difference], planned: int) -> list[Comparison]:
     """One slice's comparisons, adjusted for the number of candidates that were planned on it."""
-    names = differences[0].estimates if differences else {}
-    adjusted = {name: with_holm([each.estimates[name] for each in differences], planned) for name in names}
+    adjusted = all_with_holm({candidate: each.estimates for candidate, each in differences.items()}, planned)
     comparisons = []
-    for number, each in enumerate(differences):
-        estimates = {name: adjusted[name][number] for name in names}
-        verdict = _verdict(each, estimates[each.headline.delta])
-        baseline, candidate = each.baseline.models[0], each.candidate.models[0]
-        comparisons.append(
-            Comparison(baseline, candidate, each.candidate.slice, each.headline.delta, estimates, verdict)
-        )
+    for candidate, difference in differences.items():
+        estimates, headline = adjusted[candidate], difference.headline.delta
+        verdict = _verdict(baseline, candidate, difference, estimates[headline])
+        comparisons.append(Comparison(baseline, candidate, slice_name, headline, estimates, verdict))
     return comparisons
 
 
-def _verdict(difference: Difference, estimate: Estimate) -> str:
-    baseline, candidate = difference.baseline.model, difference.candidate.model
+def _verdict(baseline: str, candidate: str, difference: Difference, estimate: Estimate) -> str:
     if estimate.value is None:
         return f"{candidate} and {baseline} share neither their tokens nor their text, so they are not compared."
     if difference.identical:
         return f"{candidate} and {baseline} score the same on every row, so there is no p-value."
     amount = f"{abs(estimate.value):.4g} {difference.headline.unit}"
-    lower = estimate.value < 0
-    observed = f"{candidate}'s loss is {amount} {'lower' if lower else 'higher'} than {baseline}'s"
-    p_value = estimate.p_value if estimate.p_holm is None else estimate.p_holm
-    if estimate.ci95 is None:
-        finding = f"{observed}, but one row or group gives no interval."
-    elif p_value is None:
-        finding = f"{observed}, by the same amount in every row or group, so there is no p-value."
-    elif p_value < SIGNIFICANCE:
-        finding = f"{candidate} is {'better' if lower else 'worse'} than {baseline} by {amount}."
-    else:
-        among = "" if estimate.p_holm is None else " among this many candidates"
-        finding = f"No clear difference: {observed}, which could be chance{among}."
+    side, merit = ("lower", "better") if estimate.value < 0 else ("higher", "worse")
+    observed = f"{candidate}'s loss is {amount} {side} than {baseline}'s"
+    finding = judged(observed, estimate, if_clear=f"{candidate} is {merit} than {baseline} by {amount}")
     return finding if difference.headline is NLL else f"{finding} Their tokens differ, so bytes are compared."

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from manifests.spec import Cell
-
 
 @dataclass(frozen=True)
 class Measure:
@@ -27,8 +25,3 @@ MEASURES = (
     Measure("token_accuracy", "correct", "targets", "of targets"),
     Measure("exact_match", "exact", "rows", "of rows"),
 )
-
-
-def same_tokens(one: Cell, other: Cell) -> bool:
-    """Figures per token can be compared only when the ids are identical and mean the same."""
-    return (one.tokens.artifact, one.tokens.vocabulary) == (other.tokens.artifact, other.tokens.vocabulary)

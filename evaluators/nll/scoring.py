@@ -9,24 +9,19 @@ import pyarrow as pa
 
 from artifactstore.plugin import Chunk, Inputs, Plan, cell
 from evaluators.engine.pieces import windows
-from evaluators.nll.measures import MEASURES, Measure, same_tokens
+from evaluators.facts import Facts
+from evaluators.nll.measures import MEASURES, Measure
+from evaluators.paired import same_tokens
+from evaluators.rows_file import LABELS
 from manifests.spec import Cell, Tokens
 
 # Each bucket of positions is about 1.4 times as wide as the last.
 POSITION_EDGES = np.unique(np.round(2 ** np.arange(0, 31, 0.5)).astype(np.int64))
-_FACTS_KEY = b"nll"
 
 
-class ChunkFacts(msgspec.Struct, frozen=True):
-    """What holds for a chunk as a whole. It travels in the table's metadata."""
-
-    path: str
+class ChunkFacts(Facts, frozen=True):
     loss_by_position: list[float]
     targets_by_position: list[int]
-
-    @classmethod
-    def of(cls, table: pa.Table) -> "ChunkFacts":
-        return msgspec.json.decode(table.schema.metadata[_FACTS_KEY], type=cls)
 
 
 def plan_scoring(
@@ -89,9 +84,9 @@ def score_chunk(chunk: Chunk, params: Any) -> pa.Table:
     positions = np.concatenate([piece.target_positions for piece in pieces])
     buckets = np.searchsorted(POSITION_EDGES, positions, side="right") - 1
     facts = ChunkFacts(measured.path, np.bincount(buckets, losses).tolist(), np.bincount(buckets).tolist())
-    columns = {name: chunk.table[name] for name in ("row", "id", "group", "bytes")} | {
+    columns = {name: chunk.table[name] for name in (*LABELS, "bytes")} | {
         "targets": targets,
         "loss": np.add.reduceat(losses, firsts),
         "correct": np.add.reduceat(correct, firsts, dtype=np.int64),
     }
-    return pa.table(columns, metadata={_FACTS_KEY: msgspec.json.encode(facts)})
+    return facts.attached_to(pa.table(columns))

@@ -7,13 +7,12 @@ import numpy as np
 from evaluators.nll.comparison import Pair
 from evaluators.nll.scored import Scored
 from evaluators.nll.scoring import POSITION_EDGES
-from manifests.result import AnyView, Comparison, Examples, HeatMap, Histogram, Lines
+from evaluators.paired import candidates_of
+from evaluators.views import MOST_MODELS, furthest_rows
+from manifests.result import AnyView, Comparison, HeatMap, Histogram, Lines
 from manifests.spec import Spec
 
-MOST_SLICES = 6  # that get figures of their own, in the recipe's order
-MOST_MODELS = 5  # likewise, on each of them
 BINS = 30
-EXAMPLES = 10
 FLEET = 3  # candidates, from which there is a heat map
 
 
@@ -36,12 +35,9 @@ class SliceViews:
             where, label = f"{model} on {self._name}", f"change from the baseline, {pair.headline.unit}"
             reach = np.abs(changes).max()
             counts, edges = np.histogram(changes, BINS, (-reach, reach))
-            moved = np.argsort(-np.abs(changes), kind="stable")[:EXAMPLES]
             self._by_row += [
                 Histogram(f"Difference by row: {where}", label, edges.tolist(), {model: counts.tolist()}),
-                Examples(
-                    f"Rows that moved most: {where}", self._name, label, rows[moved].tolist(), changes[moved].tolist()
-                ),
+                furthest_rows(f"Rows that moved most: {where}", self._name, label, rows, changes),
             ]
 
     def views(self) -> list[AnyView]:
@@ -55,7 +51,7 @@ class SliceViews:
 
 def heat_maps(spec: Spec, comparisons: Sequence[Comparison]) -> list[AnyView]:
     """Candidates by slices, in each unit that some comparison is made in."""
-    candidates = [model.name for model in spec.models if model.name != spec.baseline]
+    candidates = candidates_of(spec)
     slices = [each.name for each in spec.slices]
     maps: list[AnyView] = []
     for metric in sorted({each.metric for each in comparisons}) if len(candidates) >= FLEET else []:

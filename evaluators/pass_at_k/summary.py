@@ -13,11 +13,11 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from artifactstore.plugin import Finished, Summary
-from evaluators.paired import MOST_SERIES
 from evaluators.pass_at_k.estimates import pass_at, share
 from evaluators.pass_at_k.rounds import Round, link, read_rounds
 from evaluators.row_means import RowMeans, compare_means
 from evaluators.rows_file import RowsFile
+from evaluators.views import MOST_SERIES
 from manifests.result import AnyView, Comparison, Lines
 
 _COUNTS = ("samples", "accepted", "tokens")

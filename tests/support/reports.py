@@ -8,7 +8,6 @@ import subprocess
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
@@ -84,9 +83,7 @@ def _losses(cell, spec, seed):
     columns = {"row": np.arange(size), "id": pa.array(np.arange(size)).cast(pa.string())}
     columns |= {"group": pa.nulls(size, pa.string()), "bytes": np.full(size, 40), "targets": np.full(size, 8)}
     facts = ChunkFacts("plain", (np.linspace(5, 2, 14) + draw.normal(0, 0.1, 14)).tolist(), [1] * 14)
-    return pa.table(
-        columns | {"loss": loss, "correct": np.ones(size, int)}, metadata={"nll": msgspec.json.encode(facts)}
-    )
+    return facts.attached_to(pa.table(columns | {"loss": loss, "correct": np.ones(size, int)}))
 
 
 def _passed():

@@ -15,7 +15,7 @@ from pytest import approx
 from artifactstore.plugin import Finished, FinishedCell
 from evaluators import activations
 from evaluators.activations import arrays
-from evaluators.activations.chunks import Facts, pack
+from evaluators.activations.chunks import ChunkFacts, pack
 from manifests.digest import digest_of
 from manifests.result import HeatMap
 from manifests.spec import Cell, Tokens
@@ -39,7 +39,7 @@ def made_up(model, numbers, factor=1.0, chunk_rows=7):
             names = [f"r{number}" for number in held]
             rows = pa.table({"row": start + np.arange(len(held)), "id": names, "group": names})
             states = np.repeat(held * factor, LAYERS * WIDTH).astype(np.float32).reshape(-1, LAYERS, WIDTH)
-            yield pack(rows, {"mean": states}, Facts(list("0123"), WIDTH, "plain"))
+            yield pack(rows, {"mean": states}, ChunkFacts("plain", list("0123"), WIDTH))
 
     tokens = Tokens(digest_of(repr(numbers).encode()), digest_of(b""), len(numbers), 0, 0, 0)
     return FinishedCell(Cell((model,), "s", tokens, chunk_rows), outputs)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,7 +24,7 @@ def scored(model, loss, slice_name="s", table=b"same", vocabulary=b"same", **col
     rows = columns.get("row", list(range(size)))
     usual = {"row": rows, "id": [f"r{row}" for row in rows], "group": pa.nulls(size, pa.string()), "bytes": [4] * size}
     usual |= {"targets": [2] * size, "loss": np.array(loss, float), "correct": [1] * size}
-    whole = pa.table(usual | columns, metadata={"nll": msgspec.json.encode(ChunkFacts("plain", [0, 6.0], [0, 2]))})
+    whole = ChunkFacts("plain", [0, 6.0], [0, 2]).attached_to(pa.table(usual | columns))
     cell = Cell((model,), slice_name, Tokens(digest_of(table), digest_of(vocabulary), size, 0, 0, 0), 2)
     return FinishedCell(cell, lambda: (whole.slice(start, 2) for start in range(0, size, 2)))
 
