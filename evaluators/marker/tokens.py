@@ -91,7 +91,7 @@ def _encoded(model: str, tokenizer: Tokenizer | None, key: str, text: str) -> in
     ((ids, _),) = tokenizer.encode([text], [[]])
     if len(ids) != 1:
         raise BadInputError(
-            f"`{key}` must be one token, and for {model} {text!r} is {len(ids)}: {ids}",
+            f"`{key}` must be one token, and for {model} {text!r} is {len(ids)}: {list(ids)}",
             hint="Choose a text that is one token (try it with and without a space before it), or give the id.",
         )
     if ids[0] == tokenizer.library.unk_token_id and text != tokenizer.library.unk_token:
