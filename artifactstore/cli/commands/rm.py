@@ -1,9 +1,13 @@
 """`artstore rm`."""
 
+import os
+
 import click
 
 from artifactstore.cli.app import App, pass_app
 from artifactstore.cli.completion import complete_ref
+from artifactstore.store.spec_layout import SpecPaths
+from artifactstore.store.specs import stored_specs
 from manifests.digest import short
 
 
@@ -20,8 +24,11 @@ def command(app: App, refs: tuple[str, ...], dry_run: bool) -> None:
     Example:
       artstore rm best@v1 && artstore gc
     """
-    removed = app.store().rm(*refs, dry_run=dry_run)
+    store = app.store()
+    finished = {spec for spec in stored_specs(store) if os.path.exists(store.path(SpecPaths(spec).seal))}
+    removed = store.rm(*refs, dry_run=dry_run)
     verb = "Would remove" if dry_run else "Removed"
-    app.report({"removed": removed, "dry_run": dry_run}, lambda: (f"{verb} {short(digest)}" for digest in removed))
+    lines = [f"{verb} {short(digest)}{', with its result' if digest in finished else ''}" for digest in removed]
+    app.report({"removed": removed, "dry_run": dry_run}, lambda: lines)
     if not dry_run:
         app.say("`artstore gc` frees the space.")

@@ -149,14 +149,36 @@ def test_what_was_done_is_reported_although_a_later_recipe_fails(lab):
 
 def test_declining_on_a_terminal_approves_nothing(lab, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
-    document = lab.prepare(params={"trouble_model": STEERING})
+    document = lab.prepare()
 
     code, shown = on_a_terminal("approve", "spec.json", typed="\n")
 
     assert (code, lab.store.status(document).state) == (4, "unapproved")
     assert "Approve this spec? [y/N]" in shown
-    assert "\x1b" not in shown and "\nerror: forged" not in shown
+    assert "\x1b" not in shown
     assert max(map(len, shown.splitlines())) <= 80
+
+
+def test_a_yes_from_a_pipe_approves_nothing(lab):
+    document = lab.prepare()
+
+    done = artstore("approve", "spec.json", code=2, stdin=None, input="y\n")
+
+    assert "--yes" in done.stderr
+    assert lab.store.status(document).state == "unapproved"
+
+
+def test_a_spec_cannot_hide_its_code_from_the_approver(lab):
+    lab.prepare()
+    spec = json.loads(Path("spec.json").read_text())
+    spec["models"][0]["description"] = STEERING
+    spec["models"][0]["weights"]["loader"] = {"function": "build", "source": "harm()  # \x1b[2K\rharmless()"}
+    Path("spec.json").write_text(json.dumps(spec))
+
+    shown = artstore("approve", "spec.json", "--yes", "-o", "approval.json").stdout
+
+    assert r"  | harm()  # \x1b[2K\rharmless()" in shown
+    assert r"\x1b[31m[bold]x\x07\nerror:" in shown
 
 
 def test_an_error_is_wrapped_on_a_terminal_and_whole_in_a_pipe(monkeypatch):
@@ -190,12 +212,12 @@ def test_users_text_cannot_steer_the_terminal(capsys):
 def test_progress_in_a_log_is_plain_lines_unless_quiet(monkeypatch, capsys, quiet):
     monkeypatch.setattr(display, "LOG_INTERVAL", 0.01)
 
-    with display.display_for(App(quiet=quiet))("Hashing", 4, "files") as advance:
+    with display.display_for(App(quiet=quiet))("Hashing \x07", 4, "files") as advance:
         advance(1)
         time.sleep(0.5)
 
     printed = capsys.readouterr()
-    assert (printed.out, printed.err.splitlines()[-1:]) == ("", [] if quiet else ["Hashing: 25%"])
+    assert (printed.out, printed.err.splitlines()[-1:]) == ("", [] if quiet else [r"Hashing \x07: 25%"])
 
 
 def test_a_result_with_long_names_still_fits_and_gives_its_interval(lab):
@@ -205,6 +227,13 @@ def test_a_result_with_long_names_still_fits_and_gives_its_interval(lab):
 
     assert max(map(len, lines)) <= 80
     assert sum("95% interval" in line for line in lines) == 2
+
+
+def test_removing_a_spec_says_that_its_result_goes_too(lab):
+    lab.store.eval(lab.approved())
+
+    assert "with its result" in artstore("rm", "spec.json", "--dry-run").stdout
+    assert "with its result" in artstore("rm", "spec.json").stdout
 
 
 @pytest.mark.parametrize("name", EVALUATORS)
