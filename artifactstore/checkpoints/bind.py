@@ -59,7 +59,7 @@ class _Binder:
         self._evidence = evidence
         self._standardiser = Standardiser(store)
         self._bases: dict[str, _Base] = {}
-        self._training = TrainingData(store, folder, self._standardiser.catalogue)
+        self._training = TrainingData(store, folder)
 
     def model(self, name: str) -> Model:
         recipe = self._recipes[name]

@@ -1,13 +1,11 @@
 """What the store knows about weights, looked up by their blobs, so that it holds however a recipe names them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 
 from artifactstore.checkpoints import layout
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
-from manifests.artifact import Note
 from manifests.digest import Digest
 
 
@@ -23,24 +21,17 @@ class Catalogue:
         # A pulled artifact may name parents that were never brought here, of which nothing can be known.
         return [self._known[parent] for parent in sorted(parents) if parent in self._known]
 
-    def notes_made_from(self, parent: Artifact) -> Iterator[Note]:
-        return (note for artifact in self._derived for note in artifact.notes if parent.digest in note.parents)
-
     @cached_property
     def _known(self) -> dict[Digest, Artifact]:
         return {artifact.digest: artifact for artifact in self._store.ls()}
 
     @cached_property
-    def _derived(self) -> list[Artifact]:
-        kinds = ("checkpoint", "adapter", "files")
-        return [artifact for artifact in self._known.values() if artifact.kind in kinds and artifact.parents]
-
-    @cached_property
     def _by_blob(self) -> dict[Digest, dict[Digest, Artifact]]:
         holders: defaultdict[Digest, dict[Digest, Artifact]] = defaultdict(dict)
-        for artifact in self._derived:
-            for entry in artifact.manifest.files:
-                holders[entry.digest][artifact.digest] = artifact
+        for artifact in self._known.values():
+            if artifact.parents and artifact.kind in ("checkpoint", "adapter", "files"):
+                for entry in artifact.manifest.files:
+                    holders[entry.digest][artifact.digest] = artifact
         return holders
 
     def _holders(self, artifact: Artifact) -> list[Artifact]:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from artifactstore.checkpoints import layout
 from artifactstore.checkpoints.architecture import WRAPPERS, require_built_in
-from artifactstore.checkpoints.catalogue import Catalogue
 from artifactstore.checkpoints.describe import describe, read_tensors, whole_set
 from artifactstore.checkpoints.evidence import recorded_hashes
 from artifactstore.checkpoints.finding import checked_files, json_entry
@@ -20,7 +20,7 @@ from artifactstore.checkpoints.header import Tensor
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from manifests.artifact import Entry, Kind
-from manifests.digest import Digest, digest_of
+from manifests.digest import Digest, digest_of, to_hex
 from manifests.errors import BadInputError, IntegrityError
 
 _CONVERTER = 1  # goes up when the same input would convert to other bytes
@@ -45,10 +45,17 @@ class Extras:
     as_saved: bool = False  # keep the tensors' own layout, for a loader or for averaging
 
 
+class _Conversion(msgspec.Struct, frozen=True):
+    """A converted artifact, with what its original showed and it does not."""
+
+    artifact: Digest
+    parameters: int
+    recorded: dict[str, str]
+
+
 class Standardiser:
     def __init__(self, store: ArtifactStore) -> None:
         self._store = store
-        self.catalogue = Catalogue(store)
 
     def checkpoint(self, original: Artifact, extras: Extras) -> Standard:
         files = checked_files(self._store, original)
@@ -59,8 +66,8 @@ class Standardiser:
         beside += extras.tokenizer or [entries[name] for name in layout.tokenizer_files(entries)]
 
         if _needs_conversion(read_tensors(files, weights), config, extras.as_saved):
-            converted, known = self._converted(original, "checkpoint", weights, config, extras.as_saved)
-            return self._stored(original, [*converted, *beside], known)
+            conversion = self._converted(original, "checkpoint", weights, config, extras.as_saved)
+            return self._stored(original, [*self._entries(conversion), *beside], conversion)
         if not extras.as_saved:
             require_built_in(config)
         # transformers cannot read the byte order mark that some editors add, so such a file is written anew.
@@ -68,37 +75,49 @@ class Standardiser:
         named = _under_standard_names([entries[name] for name in weights])
         with self._store.writing():
             settings = entries[layout.CONFIG] if unchanged else json_entry(self._store, layout.CONFIG, config)
-            return self._stored(original, [*named, settings, *beside], {})
+            return self._stored(original, [*named, settings, *beside])
 
     def adapter(self, original: Artifact) -> Standard:
         entries = list(original.manifest.files)
         weights = layout.adapter_weights([entry.path for entry in entries])
         if weights != [layout.ADAPTER_WEIGHTS]:
-            converted, _ = self._converted(original, "adapter", weights, {}, as_saved=True)
-            entries = [*converted, *(entry for entry in entries if entry.path not in weights)]
-        return self._stored(original, entries, {})
+            conversion = self._converted(original, "adapter", weights, {}, as_saved=True)
+            entries = [*self._entries(conversion), *(entry for entry in entries if entry.path not in weights)]
+        return self._stored(original, entries)
 
-    def _stored(self, original: Artifact, entries: Sequence[Entry], known: Mapping[str, Any]) -> Standard:
-        """`known` is what a conversion learnt that its output does not show."""
+    def _stored(self, original: Artifact, entries: Sequence[Entry], conversion: _Conversion | None = None) -> Standard:
         files = {entry.path: self._store.blob_path(entry.digest) for entry in entries}
         kind, facts = describe(files)
         if "parameters" not in facts:
             raise BadInputError("The weights file holds no parameters", hint="Save the model again.")
-        facts["parameters"] = min(facts["parameters"], known.get("parameters", facts["parameters"]))
+        if conversion:
+            facts["parameters"] = min(facts["parameters"], conversion.parameters)
         artifact = original
         if set(entries) != set(original.manifest.files):
             artifact = self._store.compose(entries, parents=[original], kind=kind, facts=facts)
         config = layout.read_json(files, layout.ADAPTER_CONFIG if kind == "adapter" else layout.CONFIG)
         tensors = read_tensors(files, [name for name in files if name.endswith(layout.SAFETENSORS)])
-        recorded = recorded_hashes(config) | known.get("recorded", {})
+        recorded = recorded_hashes(config) | (conversion.recorded if conversion else {})
         return Standard(artifact, original, config, tensors, facts, recorded)
 
     def _converted(
         self, original: Artifact, kind: Kind, weights: Sequence[str], config: Mapping[str, Any], as_saved: bool
-    ) -> tuple[Sequence[Entry], dict[str, Any]]:
-        key = digest_of(layout.to_json([_CONVERTER, config, as_saved]))
-        if earlier := self._earlier_conversion(original, key):
+    ) -> _Conversion:
+        # Remembered in the cache, and not in a note, since a pulled note could name anyone's weights.
+        key = digest_of(layout.to_json([_CONVERTER, original.digest, config, as_saved]))
+        memo = f"cache/conversions/{to_hex(key)}.json"
+        # Converting again gives the same bytes, and so mends a damaged copy.
+        with suppress(OSError, msgspec.DecodeError, BadInputError, IntegrityError):
+            earlier = msgspec.json.decode((self._store.root / memo).read_bytes(), type=_Conversion)
+            checked_files(self._store, self._store.resolve(earlier.artifact))
             return earlier
+        conversion = self._convert(original, kind, weights, config, as_saved)
+        self._store.publish({memo: msgspec.json.encode(conversion)})
+        return conversion
+
+    def _convert(
+        self, original: Artifact, kind: Kind, weights: Sequence[str], config: Mapping[str, Any], as_saved: bool
+    ) -> _Conversion:
         from artifactstore.checkpoints.convert import convert
 
         with self._store.view(original.digest) as view, self._store.scratch() as work:
@@ -111,18 +130,13 @@ class Standardiser:
                 entries = self._store.absorb({target.name: target})
                 if kind == "checkpoint":
                     entries.append(json_entry(self._store, layout.CONFIG, done.config))
-                facts = {"conversion": key, "parameters": done.parameters, "recorded": done.recorded}
-                return self._store.compose(entries, parents=[original], kind=kind, facts=facts).manifest.files, facts
+                stored = self._store.compose(
+                    entries, parents=[original], kind=kind, facts={"parameters": done.parameters}
+                )
+        return _Conversion(stored.digest, done.parameters, done.recorded)
 
-    def _earlier_conversion(self, original: Artifact, key: Digest) -> tuple[Sequence[Entry], dict[str, Any]] | None:
-        for note in self.catalogue.notes_made_from(original):
-            if note.facts.get("conversion") == key:
-                # Converting again gives the same bytes, and so mends a damaged copy.
-                with suppress(IntegrityError):
-                    artifact = self._store.resolve(note.artifact)
-                    checked_files(self._store, artifact)
-                    return artifact.manifest.files, note.facts
-        return None
+    def _entries(self, conversion: _Conversion) -> Sequence[Entry]:
+        return self._store.resolve(conversion.artifact).manifest.files
 
 
 def _needs_conversion(tensors: Mapping[str, Tensor], config: Mapping[str, Any], as_saved: bool) -> bool:

@@ -25,10 +25,10 @@ class Training:
 class TrainingData:
     """Slices each source once, however many models were trained on it."""
 
-    def __init__(self, store: ArtifactStore, folder: Path, catalogue: Catalogue) -> None:
+    def __init__(self, store: ArtifactStore, folder: Path) -> None:
         self._store = store
         self._folder = folder
-        self._catalogue = catalogue
+        self._catalogue = Catalogue(store)
         self._declared: dict[str, Digest] = {}
         self._from_files: dict[Digest, Digest | None] = {}
 

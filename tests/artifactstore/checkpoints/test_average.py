@@ -6,9 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from artifactstore.checkpoints import average as averaging
 from artifactstore.checkpoints.average import average
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, IntegrityError
 from tests.support.cli import artstore
+from tests.support.midway import damage_before
 from tests.support.weights import write_adapter, write_checkpoint
 
 REFS = ["run@v1", "run@v2", "run@v3"]
@@ -79,3 +81,11 @@ def test_an_average_that_would_mean_nothing_is_refused(store, refs, ema, message
 
     with pytest.raises(BadInputError, match=message):
         average(store, refs, ema=ema)
+
+
+def test_a_checkpoint_that_changes_while_it_is_read_gives_no_average(store, monkeypatch):
+    parts = [store.add(write_checkpoint("saved", seed), name="run") for seed in range(3)]
+    damage_before(monkeypatch, averaging, "write_tensors", store.blob_path(parts[0].entry("model.safetensors").digest))
+
+    with pytest.raises(IntegrityError):
+        average(store, REFS)

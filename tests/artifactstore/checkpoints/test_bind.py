@@ -12,7 +12,7 @@ from tests.support.binding import bind_all, bind_one, paths_in
 from tests.support.weights import LAYER, write_adapter, write_checkpoint, write_safetensors
 
 CLUTTER = ("optimizer.pt", "README.md", "pytorch_model.bin", "training_args.bin", "model.onnx", "modeling.py")
-LOADER = "def build(config):\n    raise SystemExit('never run at prepare')\n"
+LOADER = "def build(config): ...\nraise RuntimeError('never run at prepare')\n"
 
 
 def cluttered(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from tokenizers.normalizers import Lowercase
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +18,7 @@ from artifactstore.checkpoints.average import average
 from manifests.errors import BadInputError, IntegrityError
 from tests.support import nanogpt
 from tests.support.binding import bind_one, paths_in
+from tests.support.midway import damage_before
 from tests.support.tiny_models import save_adapter, save_model, tiny_model, tiny_tokenizer
 from tests.support.weights import write_checkpoint
 
@@ -111,6 +113,16 @@ def test_conversion_happens_once_and_gives_the_same_artifact_in_any_store(store,
     assert bind_one(store, "store:original") == bound
 
 
+def test_a_note_from_another_store_cannot_pass_other_weights_off_as_the_conversion(store):
+    torch.save({"model": small_gpt().state_dict(), "model_args": SHAPE}, "a.pt")
+    elsewhere = Store("elsewhere")
+    converted = bind_one(elsewhere, "a.pt").weights.checkpoint
+    other = store.add(write_checkpoint("other"))
+    store.admit(other.manifest, [replace(note, artifact=other.digest) for note in elsewhere.resolve(converted).notes])
+
+    assert bind_one(store, "a.pt").weights.checkpoint == converted
+
+
 def test_a_hash_recorded_in_a_pickle_is_checked_also_after_it_was_converted(store):
     Path("vocabulary.json").write_text("{}")
     recorded = {"metadata": {"tokenizer_sha256": hashlib.sha256(b"{}").hexdigest()}}
@@ -159,6 +171,14 @@ def test_a_truncated_pickle_is_refused(store, zipped):
         Path("cut.pt").write_bytes(whole[:length])
         with pytest.raises(BadInputError, match="truncated"):
             bind_one(store, "cut.pt", config={"n_head": 4})
+
+
+def test_a_pickle_that_changes_while_it_is_converted_gives_no_model(store, monkeypatch):
+    torch.save(small_gpt().state_dict(), "a.pt")
+    damage_before(monkeypatch, convert, "write_tensors", store.blob_path(store.add("a.pt").entry("a.pt").digest))
+
+    with pytest.raises(IntegrityError):
+        bind_one(store, "a.pt", config={"n_head": 4})
 
 
 def test_a_loader_gets_its_tensors_and_config_as_saved(store):

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from artifactstore.slices import source_rows
 from manifests.errors import IntegrityError
 from manifests.rows import Row
 from tests.support.cli import artstore
 from tests.support.hub.server import Hub
+from tests.support.midway import damage_before
 from tests.support.slices import make_slice, refusal, slice_rows, slice_texts, write_jsonl, write_texts
 
 TABLE = (
@@ -147,6 +149,14 @@ def test_a_damaged_stored_source_is_not_read(store, numbers, stored_as):
 
     with pytest.raises(IntegrityError):
         make_slice(store, artifact.digest, first=1)
+
+
+def test_a_stored_source_that_changes_while_it_is_read_gives_no_slice(store, numbers, monkeypatch):
+    artifact = store.add(numbers)
+    damage_before(monkeypatch, source_rows, "reader_for", store.blob_path(artifact.manifest.files[0].digest))
+
+    with pytest.raises(IntegrityError):
+        make_slice(store, artifact.digest)
 
 
 def test_the_command_makes_the_slice_that_a_recipe_does(store):
