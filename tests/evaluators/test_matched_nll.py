@@ -29,7 +29,7 @@ def evaluated(store, source, models, **params):
     for cell, files in zip(plan.cells, models, strict=True):
         chunk = Chunk(inputs.table(cell.tokens), "cpu", lambda tokens: None, lambda files=files: [files])
         cells.append(FinishedCell(cell, lambda done=(matched_nll.compute(chunk, plan.params),): iter(done)))  # noqa: B008
-    spec = SimpleNamespace(baseline=models[0].name, cells=plan.cells, models=models, slices=[])
+    spec = SimpleNamespace(baseline=models[0].name, models=models, slices=[SimpleNamespace(name="data")])
     summary = matched_nll.summarise(Finished(spec, cells, Path()), plan.params)
     return plan, summary, pq.read_table("rows.parquet").to_pydict()
 

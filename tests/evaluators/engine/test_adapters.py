@@ -205,6 +205,22 @@ def test_an_adapter_cannot_have_a_module_imported(tmp_path, bases):
         survey([model_files(bases["gpt2"], tmp_path)], "float32")
 
 
+def test_an_adapter_s_pickle_is_never_read(tmp_path, bases):
+    tensors = save_adapter(tmp_path, bases["gpt2"]) / "adapter_model.safetensors"
+    torch.save(load_file(tensors), tmp_path / "adapter_model.bin")
+    tensors.unlink()
+
+    with pytest.raises(BadInputError, match=r"no adapter_model\.safetensors"):
+        engine_scores(model_files(bases["gpt2"], tmp_path), ROWS)
+
+
+def test_only_lora_takes_a_scale(tmp_path, bases):
+    get_peft_model(reference_model(bases["llama"]), IA3Config()).save_pretrained(tmp_path)
+
+    with pytest.raises(BadInputError, match="Only a LoRA adapter has a scale"):
+        survey([model_files(bases["llama"], tmp_path, scale=2.0)], "float32")
+
+
 def test_a_fleet_of_like_adapters_is_attached_once_at_plan(tmp_path, bases, monkeypatch):
     base, attached, attach = bases["gpt2"], [], adapters._attach
     fleet = [model_files(base, save_adapter(tmp_path / name, base, seed), name) for seed, name in enumerate("abc")]
