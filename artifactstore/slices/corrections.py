@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from artifactstore.slices.prompts import prompt_variable, with_prompt
 from artifactstore.slices.recipe import RowsRecipe
 from artifactstore.slices.sampled import Sampled, row_id
-from artifactstore.slices.stored import read_rows
+from artifactstore.slices.stored import read_rows, unanswered
 from artifactstore.slices.template import Template
 from artifactstore.slices.verdicts import Verdict
 from manifests.errors import BadInputError
@@ -63,13 +63,7 @@ def _with_their_rows(sampled: Sampled) -> Iterator[tuple[Sample, Row]]:
 
 def _first_row(asked: Row) -> Row:
     origin = origin_of(asked.columns)
-    return msgspec.convert(origin.first | {"id": asked.id}, Row) if isinstance(origin, Retry) else _unanswered(asked)
-
-
-def _unanswered(row: Row) -> Row:
-    if row.messages and row.messages[-1]["role"] == "assistant":
-        return replace(row, messages=row.messages[:-1])
-    return replace(row, completion=None, tokens=row.tokens and row.tokens[: row.answer_start], answer_start=None)
+    return msgspec.convert(origin.first | {"id": asked.id}, Row) if isinstance(origin, Retry) else unanswered(asked)
 
 
 def _content(row: Row) -> dict[str, Any]:
@@ -92,4 +86,4 @@ def _corrected(first: Row, asked: Row, sample: Sample, prompt: str, *, history: 
     if asked.messages is None:
         raise BadInputError("`history` needs chat rows", hint="Remove it, and quote `completion` in the template.")
     turns = ({"content": sample.text, "role": "assistant"}, {"content": prompt, "role": "user"})
-    return replace(first, messages=(*(_unanswered(asked).messages or ()), *turns))
+    return replace(first, messages=(*(unanswered(asked).messages or ()), *turns))

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from artifactstore.plugin import Encoder
 from artifactstore.progress import track
-from artifactstore.slices.stored import Batch, content_key, read_batches, rows_in, write_rows
+from artifactstore.slices.stored import Batch, content_key, read_batches, rows_in, unanswered, write_rows
 from artifactstore.slices.table import TokenRow, from_table
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
@@ -81,13 +81,10 @@ def rows_with_shared_runs(
     return shared
 
 
-def _with_and_without_answer(row: Row) -> Iterator[Row]:
+def _with_and_without_answer(row: Row) -> list[Row]:
     """A prompt whose answer was trained on is not held out either."""
-    yield row
-    if row.completion:
-        yield Row(row.id, prompt=row.prompt)
-    elif row.messages and row.messages[-1]["role"] == "assistant":
-        yield Row(row.id, messages=row.messages[:-1])
+    asked = unanswered(row)
+    return [row] if asked == row else [row, asked]
 
 
 def _training_batches(store: ArtifactStore, training: Sequence[Digest]) -> Iterator[tuple[Digest, Batch]]:

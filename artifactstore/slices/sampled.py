@@ -30,7 +30,7 @@ def sampled_result(finder: Finder, source: str) -> Artifact | None:
     is_file = ref is None and file.name.split(".")[-2:] == ["spec", "json"] and file.is_file()
     if is_file:
         ref = read_spec_file(file).digest
-    if ref is None or any(wildcard in ref for wildcard in "*?["):
+    if ref is None or sources.has_wildcard(ref):
         return None
     artifact = artifact_or_result(finder.store, ref)
     if artifact.kind == "result" and any(entry.path == SAMPLES_FILE for entry in artifact.manifest.files):

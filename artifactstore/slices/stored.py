@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from artifactstore.store.artifact import Artifact
 from manifests.digest import short
@@ -65,6 +66,13 @@ def read_batches(artifact: Artifact) -> Iterator[Batch]:
                 batch, size = [], 0
     if batch:
         yield batch
+
+
+def unanswered(row: Row) -> Row:
+    """A row as it is put to a model: without its completion or its final assistant turn."""
+    if row.messages and row.messages[-1]["role"] == "assistant":
+        return replace(row, messages=row.messages[:-1])
+    return replace(row, completion=None, tokens=row.tokens and row.tokens[: row.answer_start], answer_start=None)
 
 
 def content_key(row: Row) -> bytes:
