@@ -4,6 +4,8 @@ import base64
 import json
 import os
 import pty
+import shutil
+import signal
 import subprocess
 import time
 
@@ -144,6 +146,18 @@ def test_source_that_is_edited_during_a_run_and_imported_late_publishes_nothing(
     assert not list(lab.store.root.glob("specs/*/runs/*/draft.json"))
 
 
+def test_source_that_is_edited_between_two_attempts_does_not_start(lab):
+    lab.approved(params={"trouble": "hang"})
+    running = lab.start("eval", "spec.json")
+    (first,) = wait_for(lab.traced)
+
+    lab.plugin.write_text(lab.plugin.read_text() + "\ntrace('chunk', 'edited', '-')\n")
+    os.kill(int(first.pid), signal.SIGKILL)
+
+    assert running.wait(timeout=20) == 3
+    assert lab.traced() == [first]
+
+
 def test_a_second_person_is_not_trusted_until_added(lab):
     lab.approved(name="first", rows=6)
     lab.prepare()
@@ -212,12 +226,13 @@ def test_removing_a_spec_and_preparing_it_again_does_not_renew_its_approval(lab,
     assert lab.store.approve(document)
 
 
-def test_an_expired_file_does_not_displace_a_live_approval(lab):
+@pytest.mark.parametrize(("key", "lasts", "message"), [(None, -1, "expired"), ("stranger", 600, "not a trusted")])
+def test_a_worthless_file_does_not_displace_a_live_approval(lab, key, lasts, message):
     document = lab.approved()
-    expired = sign_approval(document, SigningKey.load(None, None), lasts=-1, again=True)
+    worthless = sign_approval(document, SigningKey.load(key, None), lasts, again=True)
 
-    with pytest.raises(NotApprovedError, match="expired"):
-        grant(lab.store, document, expired)
+    with pytest.raises(NotApprovedError, match=message):
+        grant(lab.store, document, worthless)
 
     assert lab.store.status(document).state == "queued"
 
@@ -290,6 +305,16 @@ def test_a_store_can_require_two_people(lab):
 
     assert "two people" in artstore("eval", "spec.json", code=4).stderr
     artstore("eval", "spec.json", "--key", "runner")
+
+
+def test_an_approval_cannot_be_copied_to_another_spec(lab):
+    approved, other = lab.approved(), lab.prepare(limits={"budget": "9h"})
+    source, target = (lab.store.root / SpecPaths(each.digest).folder for each in (approved, other))
+    for folder in ("grants", "approvals"):
+        shutil.copytree(source / folder, target / folder)
+
+    with pytest.raises(IntegrityError, match="another spec"):
+        lab.store.eval(other)
 
 
 def test_a_result_cannot_be_moved_to_another_spec(lab):

@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+from artifactstore.approval.approvals import approved_spec
+from artifactstore.runs.devices import Device
+from artifactstore.runs.fitness import join
 from manifests.errors import ArtstoreError, IntegrityError
 from tests.support.cli import artstore, artstore_json
 
@@ -156,3 +159,13 @@ def test_a_worker_with_other_libraries_declines_and_chunks_never_mix(lab):
     lab.store.approve(document, again=True)
     artstore("eval", "spec.json", code=1)
     assert len([each for each in lab.traced() if each.model == "baseline"]) == 2 * 2
+
+
+def test_a_worker_with_another_kind_of_device_declines_before_it_spends(lab):
+    document = lab.approved()
+    join(approved_spec(lab.store, document), [Device("cuda:0", "NVIDIA H100", 2**30, {}, gpus=1)])
+
+    with pytest.raises(ArtstoreError, match="not NVIDIA H100"):
+        lab.store.eval(document, jobs=1)
+
+    assert lab.store.status(document).budget_left == 3600

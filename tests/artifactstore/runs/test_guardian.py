@@ -11,6 +11,7 @@ import pytest
 from artifactstore.approval.approvals import approved_spec
 from artifactstore.runs.board import pinned_board
 from artifactstore.runs.budget import Budget
+from artifactstore.runs.crew import Crew
 from artifactstore.runs.devices import Device
 from artifactstore.runs.fitness import join
 from artifactstore.runs.messages import Orders
@@ -173,6 +174,19 @@ def test_cancel_and_revoke_stop_a_running_spec(lab, stopper, code):
     assert not lab.processes()
     artstore("eval", "--worker", code=0 if stopper == "cancel" else 4)
     assert len(lab.traced()) == 1
+
+
+@pytest.mark.parametrize(("stopper", "outcome"), [("cancel", "cancelled"), ("revoke", "revoked")])
+def test_a_guardian_obeys_even_while_its_supervisor_is_not_looking(lab, stopper, outcome):
+    document = lab.approved(params={"trouble": "hang"})
+    board, devices = join(approved_spec(lab.store, document), [Device("cpu", "cpu", 2**30, {})])
+    with Crew(board, devices, board.approved.approval.approver, patience=30) as crew:
+        crew.start()
+        wait_for(lab.traced)
+
+        getattr(lab.store, stopper)(document)
+
+        assert [shift.outcome for shift in crew.wait(lambda tokens: None, timeout=15)] == [outcome]
 
 
 def test_eval_resumes_a_cancelled_spec(lab):

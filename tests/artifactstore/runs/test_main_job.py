@@ -109,6 +109,16 @@ def test_other_parameters_or_weights_never_reuse_a_chunk(lab):
     assert [each.model for each in lab.traced()[8:]] == ["a", "a"]
 
 
+def test_other_rows_or_source_give_other_cell_keys(lab):
+    first, other_rows = lab.prepare(), lab.prepare(rows=6)
+    lab.plugin.write_text(lab.plugin.read_text() + "\n# edited\n")
+    other_source = lab.prepare()
+
+    keys = [key for document in (first, other_rows, other_source) for key in document.spec.cell_keys()]
+
+    assert len(set(keys)) == len(keys) == 6
+
+
 def test_a_damaged_chunk_is_computed_again(lab):
     lab.store.eval(lab.approved())
     record = json.loads(next(lab.store.root.glob("chunks/*/*/0")).read_text())
