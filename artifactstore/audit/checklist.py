@@ -94,7 +94,8 @@ def _result(store: ArtifactStore, digest: Digest, located: Located, signed: Sign
         raise IntegrityError("It names other hardware or libraries than its provenance does")
     remarks = [f"{cell.model} on {cell.slice} was dropped: {cell.reason}" for cell in result.cells if cell.reason]
     remarks += [f"the gate {check.rule} = {check.limit:g} is not met" for check in result.gate if not check.met]
-    remarks += ["pulled from elsewhere, and not adopted by this store"] * located.pulled
+    if located.pulled:
+        remarks.append("pulled from elsewhere, and not adopted by this store")
     files = f"{count(len(artifact.manifest.files), 'file')} ({size(artifact.manifest.size)})"
     return Step("result", "note" if remarks else "ok", f"{short(digest)}: {files} hashed in full", tuple(remarks))
 
@@ -102,8 +103,11 @@ def _result(store: ArtifactStore, digest: Digest, located: Located, signed: Sign
 def _approval(store: ArtifactStore, signed: SignedProvenance) -> tuple[SignedApproval, Step]:
     approval = approval_behind(store, signed)
     summary = f"signed by {approval.approver.fingerprint} at {approval.terms.approved}"
-    remarks = ["self-approved: the same key approved the run and ran it"] * (approval.approver == signed.runner)
-    remarks += ["given with --again, as a further budget"] * approval.terms.again
+    remarks = []
+    if approval.approver == signed.runner:
+        remarks.append("self-approved: the same key approved the run and ran it")
+    if approval.terms.again:
+        remarks.append("given with --again, as a further budget")
     return approval, Step("approval", "note" if remarks else "ok", summary, tuple(remarks))
 
 

@@ -1,6 +1,5 @@
 """Which files an address means: one file, a folder or a glob, at one commit."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -11,6 +10,7 @@ from artifactstore.hub.hashes import RemoteFile
 from artifactstore.hub.known import CACHE
 from artifactstore.hub.remote import Remote
 from artifactstore.hub.retries import NotOnHubError
+from artifactstore.sources import has_wildcard
 from artifactstore.store.core import ArtifactStore
 from manifests.codec import fingerprint
 from manifests.digest import to_hex
@@ -42,7 +42,7 @@ def _list(remote: Remote, pinned: Address) -> tuple[str, list[RemoteFile]]:
     commit, parts = pinned.revision, pinned.path.split("/")
     if not pinned.path:
         return "", remote.tree(commit, "", recursive=True)
-    wild = next((number for number, part in enumerate(parts) if re.search(r"[*?[]", part)), None)
+    wild = next((number for number, part in enumerate(parts) if has_wildcard(part)), None)
     if wild is not None:
         folder = "/".join(parts[:wild])
         entries = remote.tree(commit, folder, recursive=len(parts) > wild + 1 or parts[-1] == "**")

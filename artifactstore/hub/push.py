@@ -75,10 +75,9 @@ def push(cargo: Cargo, to: str, *, public: bool = False, deep: bool = False) -> 
     address = Address.parse(to)
     if address.pinned:
         raise BadInputError(f"{to} names a commit, which cannot change", hint="Leave out the part after @.")
-    remote, store, left = Remote(address), cargo.store, _leave_to_origins(cargo, deep=deep)
-    parcels, confirmer = cargo.parcels(address.below), Confirmer(store, remote, deep=deep)
-    if not parcels:
-        raise BadInputError(f"The store at {store.root} holds nothing to push", hint="Name another with --store.")
+    parcels, left = _pack(cargo, address, deep=deep)
+    remote, store = Remote(address), cargo.store
+    confirmer = Confirmer(store, remote, deep=deep)
     uploader = Uploader(remote, confirmer)
     head = uploader.head_of_new_or_old_repo()
     if not head.private:
@@ -106,8 +105,9 @@ def push(cargo: Cargo, to: str, *, public: bool = False, deep: bool = False) -> 
 
 def check(cargo: Cargo, to: str, *, deep: bool = False) -> Checked:
     """Ask the Hub, and no receipt, about all that a `push` of the cargo would send. Nothing is written to the Hub."""
-    address, left = Address.parse(to), _leave_to_origins(cargo, deep=deep)
-    remote, parcels = Remote(address), cargo.parcels(address.below)
+    address = Address.parse(to)
+    parcels, left = _pack(cargo, address, deep=deep)
+    remote = Remote(address)
     head = remote.find_head()
     confirmed = Confirmer(cargo.store, remote, deep=deep).confirm(head.sha, parcels) if head else {}
     absent: dict[str, list[Parcel]] = {}
@@ -118,14 +118,17 @@ def check(cargo: Cargo, to: str, *, deep: bool = False) -> Checked:
     return Checked(not only_here, head.sha if head else None, len(confirmed), only_here, left)
 
 
-def _leave_to_origins(cargo: Cargo, *, deep: bool) -> dict[Digest, str]:
-    """Take out of a backup what the Hub still serves. A result stays, since `pull` needs it beside its provenance."""
+def _pack(cargo: Cargo, address: Address, *, deep: bool) -> tuple[list[Parcel], dict[Digest, str]]:
+    """The parcels, and what a backup leaves to its origins. Never a result: `pull` needs that beside its provenance."""
     left = {}
     for digest in sorted(set(cargo.whole) - cargo.results) if cargo.is_backup else ():
         if origin := origin_that_serves(cargo.store, cargo.whole[digest], deep=deep):
             left[digest] = origin
             del cargo.whole[digest]
-    return left
+    # An empty store is more likely the wrong one, and calling it safe would lose the right one.
+    if not (parcels := cargo.parcels(address.below)):
+        raise BadInputError(f"The store at {cargo.store.root} holds nothing to push", hint="Name another with --store.")
+    return parcels, left
 
 
 def _require_consent(address: Address, cargo: Cargo, *, public: bool) -> None:

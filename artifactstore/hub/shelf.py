@@ -1,7 +1,6 @@
 """The records that pushes have left at one commit. Each is checked against the digest in its name as it is read."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
@@ -70,9 +69,7 @@ class Shelf:
         """The artifact or spec here that a name, `name@vN`, a digest's start or a spec file means."""
         name, _, number = ref.partition("@v")
         if is_name(name) and (histories := self.histories([name_digest(name)]).get(name)):
-            version = int(number) if re.fullmatch(r"[1-9]\d{0,8}", number) else 0
-            matches = {versions[version - 1] for versions in histories if version <= len(versions)}
-            matches = matches if version or ref == name else set()
+            matches = {versions[-1] for versions in histories} if ref == name else _at_version(histories, number)
         else:
             start = to_hex(find_spec(store, ref).digest) if os.path.isfile(ref) else ref.removeprefix(PREFIX).lower()
             digests = {path.digest for path in self.all("manifests", "inputs", "specs")}
@@ -90,3 +87,7 @@ class Shelf:
         if digest_of(data) != path.digest:
             raise IntegrityError(f"{file.path} on the Hub does not match the digest in its name", hint=DISTRUST)
         return data
+
+
+def _at_version(histories: Iterable[tuple[Digest, ...]], number: str) -> set[Digest]:
+    return {digest for versions in histories for each, digest in enumerate(versions, 1) if str(each) == number}

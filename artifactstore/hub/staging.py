@@ -88,7 +88,10 @@ def _ask_how_to_send(remote: Remote, parcels: Sequence[Parcel]) -> dict[str, Mod
                 f"{remote.address.repo} takes large files only through Xet",
                 hint="Unset HF_HUB_DISABLE_XET, and make sure that hf_xet is installed.",
             )
-    return {verdict.path: verdict.upload_mode for verdict in verdicts}
+    modes = {verdict.path: verdict.upload_mode for verdict in verdicts}
+    if unanswered := [parcel.path for parcel in parcels if parcel.path not in modes]:
+        raise ArtstoreError(f"The Hub did not say how to send {unanswered[0]}", hint="Check any proxy and HF_ENDPOINT.")
+    return modes
 
 
 def _send_by_xet(remote: Remote, parcels: Sequence[Parcel], advance: Advance) -> list[xet.Sent]:

@@ -82,7 +82,5 @@ def _mark(axes: Axes, values: Floats, dark: npt.NDArray[np.bool_]) -> str:
     for cells, marker, colour in ((below & dark, "_", "white"), (below & ~dark, "_", INK), (unknown, "x", MUTED)):
         rows, columns = np.nonzero(cells)
         axes.plot(columns + 0.5, rows + 0.5, marker, color=colour, markersize=3, markeredgewidth=0.6, rasterized=True)
-    return " ".join(
-        ["A dash marks a value below zero."] * bool(below.any())
-        + ["A cross marks a value that is undefined."] * bool(unknown.any())
-    )
+    notes = (("A dash marks a value below zero.", below), ("A cross marks a value that is undefined.", unknown))
+    return " ".join(note for note, cells in notes if cells.any())

@@ -124,12 +124,21 @@ def test_one_key_in_both_roles_is_called_self_approved(lab):
 def test_changing_a_byte_of_a_record_names_its_link(chain, link, name):
     file = getattr(chain, link)
     size = file.stat().st_size
-    # The end holds the signature, whose last base64 digit has spare bits.
     for position in [*range(0, size, 41), *range(size - 12, size)]:
         with with_bit_flipped(file, position):
             assert chain.failed() == [name], position
     with with_bit_flipped(file, size // 2):
         assert f"failed at the {name}" in artstore("audit", chain.result.digest, code=3).stderr
+
+
+def test_changing_the_spare_bits_of_a_signature_is_noticed(chain):
+    envelope = json.loads(chain.seal.read_bytes())
+    written = envelope["signatures"][0]["sig"]
+    respelt = written[:-3] + chr(ord(written[-3]) + 1) + "=="
+    assert base64.b64decode(respelt) == base64.b64decode(written)
+
+    with replaced(chain.seal, chain.seal.read_bytes().replace(written.encode(), respelt.encode())):
+        assert chain.failed() == ["provenance"]
 
 
 def test_changing_or_removing_any_file_of_the_result_or_an_input_names_its_link(chain):

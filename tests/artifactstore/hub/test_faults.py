@@ -13,6 +13,7 @@ from manifests.digest import digest_of
 from tests.support.cli import ARTSTORE
 from tests.support.hub import faults
 from tests.support.hub.repo import Repo
+from tests.support.hub.wire import as_json
 from tests.support.stored import add_files, contents
 
 REPO = "lab/backup"
@@ -136,6 +137,12 @@ def test_a_gitignore_that_would_drop_files_stops_the_push_before_a_commit(hub, r
 
     assert ".gitignore" in run("push", "model", TO, code=1).stderr
     assert not hub.calls["commit"]
+
+
+def test_an_answer_that_leaves_a_file_out_is_a_clear_failure(hub, with_xet, model):
+    hub.inject("preupload", lambda handle: as_json({"files": []}))
+
+    assert "did not say how to send" in with_xet("push", "model", TO, code=1).stderr
 
 
 def test_a_file_that_the_hub_accepts_and_drops_is_noticed(hub, run, store, model):

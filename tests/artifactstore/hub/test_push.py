@@ -179,6 +179,12 @@ def test_check_asks_the_head_and_lists_what_exists_only_here(hub, run, store, mo
     run("push", "--check", TO)
 
 
+def test_an_empty_store_is_never_called_safe(hub, with_xet):
+    Store("wrong")
+
+    assert "holds nothing" in with_xet("push", "--check", TO, "--store", "wrong", code=2).stderr
+
+
 def test_a_backup_leaves_out_what_a_pinned_commit_still_holds(hub, run, store):
     files = {"config.json": b"{}", "weights.bin": random.Random(1).randbytes(2_000)}
     commit = hub.write("lab/base", {f"v1/{path}": content for path, content in files.items()})

@@ -247,6 +247,14 @@ def test_a_record_that_push_would_not_write_stops_the_pull_before_anything_shows
     assert not Store("new").ls()
 
 
+def test_a_record_that_was_edited_on_the_hub_and_still_reads_well_is_refused(hub, with_xet, model):
+    with_xet("push", "model", TO)
+    (note,) = (path for path in hub.repos[REPO].files if path.startswith("records/notes/"))
+    hub.write(REPO, {note: encode(Note(model.digest, "slice"))})
+
+    assert "the digest in its name" in with_xet("pull", TO, "--store", "new", code=3).stderr
+
+
 def test_a_pull_leaves_this_stores_own_result_in_place(hub, with_xet, lab, finished, key):
     with_xet("push", "spec.json", TO)
     wipe(lab)
