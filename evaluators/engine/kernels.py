@@ -72,11 +72,14 @@ def install(model: nn.Module, kernels: Kernels, autocast: torch.dtype | None, he
     undo = ExitStack()
     # The head is cut into tiles, and its weight is often the embedding's too.
     skipped = set(head.modules()) if head else set()
-    # LoRA's factors are small, and the next adapter's are copied over them.
-    skipped |= {module for name, module in model.named_modules() if is_factor(name)}
     layers = {}
-    for module in model.modules():
-        if kernels != "fused activations" and type(module) in (nn.Linear, Conv1D) and module not in skipped:
+    for name, module in model.named_modules():
+        if kernels == "fused activations" or type(module) not in (nn.Linear, Conv1D) or module in skipped:
+            continue
+        if is_factor(name):
+            # The next adapter's numbers are copied over these, so they are read where they lie.
+            _replace_forward(module, partial(linear, weight=module.weight, bias=module.bias), undo)
+        else:
             layers[module] = _Linear(module, autocast, undo, pack=kernels == "packed oneDNN weights")
     for parent in model.modules():
         children = dict(parent.named_children())

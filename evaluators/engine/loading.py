@@ -64,7 +64,7 @@ class _Base:
         return model
 
     def _swap_adapter(self, files: ModelFiles) -> str:
-        """Returns the kernels that stay in place: those that were checked on these very layers and weights."""
+        """Returns the kernels that stay in place: those that were checked on these very layers."""
         folder, scale = files.adapter, files.weights.scale
         if self._current and self._adapter and folder and self._adapter.can_hold(folder, scale):
             self._adapter.fill(folder, scale)
