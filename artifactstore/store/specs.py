@@ -55,13 +55,20 @@ def find_spec(store: Volume, ref: str) -> SpecDocument:
 
 
 def identify(store: Volume, ref: str) -> Digest:
-    """The digest of an artifact or a spec. A ref of the store comes before a spec file of the same name."""
-    try:
+    """The digest of an artifact or a spec, from a ref of the store or a spec file."""
+    if not os.path.isfile(ref):
         return _lookup(store, ref)
+    try:
+        stored = lookup(store, ref)
     except BadInputError:
-        if not os.path.isfile(ref):
-            raise
-    return read_spec_file(Path(ref)).digest
+        return read_spec_file(Path(ref)).digest
+    try:
+        in_file = read_spec_file(Path(ref)).digest
+    except BadInputError:
+        return stored
+    if in_file != stored:  # a name may have come from somebody else's push
+        raise BadInputError(f"{ref} is both a spec file and a name in the store", f"Write ./{ref} or store:{ref}")
+    return stored
 
 
 def sealed_digest(store: Volume, spec: Digest) -> Digest | None:

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from artifactstore.store.specs import identify
+from manifests.errors import BadInputError
 from tests.support.cli import artstore, artstore_json
 from tests.support.lab import wait_for
 from tests.support.toy_evaluator import weight_of
@@ -130,6 +132,18 @@ def test_a_damaged_chunk_is_computed_again(lab):
 
     assert scores(result) == expected_scores(lab, rows=4)
     assert len(lab.traced()) == 5
+
+
+def test_a_name_never_silently_stands_in_for_a_spec_file(lab):
+    document = lab.prepare()
+    named = lab.store.add("rows.jsonl", name="spec.json")
+    lab.store.add("rows.jsonl", name="rows.jsonl")
+
+    with pytest.raises(BadInputError, match="both a spec file and a name"):
+        lab.store.get("spec.json", "out")
+
+    assert identify(lab.store, "./spec.json") == document.digest
+    assert identify(lab.store, "store:spec.json") == identify(lab.store, "rows.jsonl") == named.digest
 
 
 def test_an_unmet_gate_exits_5_and_keeps_the_result(lab):
