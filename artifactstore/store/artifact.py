@@ -1,6 +1,7 @@
 """An artifact: a manifest that has been checked against its digest, with the notes that lie beside it."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -78,7 +79,7 @@ class Artifact:
             source = self.origins[0] if self.origins else "SOURCE"
             raise BadInputError(
                 f"{short(self.digest)} is only named in this store: it was pulled without its files",
-                hint=f"Bring them in with `artstore add {source}`.",
+                hint=f"Bring them in with `artstore add {shlex.quote(source)}`.",
             )
 
     @cached_property
