@@ -138,7 +138,7 @@ class Store(ArtifactStore):
 
     def result(self, spec: SpecRef) -> SealedResult:
         """A finished spec's result, after checking its signature and its bytes."""
-        from artifactstore.hub.results import adopt_or_refuse
+        from artifactstore.approval.results import adopt_or_refuse
         from artifactstore.runs.seal import read_sealed
 
         adopt_or_refuse(self, spec.digest if isinstance(spec, SpecDocument) else str(spec))

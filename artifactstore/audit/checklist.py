@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from artifactstore.approval.keys import PublicKey
+from artifactstore.approval.offers import approval_behind, read_provenance
+from artifactstore.approval.results import Located, locate_result, read_result
 from artifactstore.approval.signing import SignedApproval, SignedProvenance
 from artifactstore.approval.trust import Trust
 from artifactstore.audit.findings import Audit, Input, Signer, Status, Step
 from artifactstore.audit.inputs import check_inputs, hash_artifacts, held_out_step, inputs_step, lineage_step
-from artifactstore.hub.offers import approval_behind, read_provenance
-from artifactstore.hub.results import Located, locate_result, read_result
 from artifactstore.store.catalogue import load_artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.specs import load_spec

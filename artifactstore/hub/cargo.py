@@ -9,11 +9,11 @@ from typing import Self, get_args
 
 from artifactstore import records
 from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.offers import SignedCell, approval_behind, offers_of, read_envelope, read_provenance
+from artifactstore.approval.results import locate_result, read_result
 from artifactstore.hub import layout
 from artifactstore.hub.layout import NameRecord, RecordKind, RecordPath
-from artifactstore.hub.offers import SignedCell, approval_behind, offers_of, read_envelope, read_provenance
 from artifactstore.hub.parcel import Parcel
-from artifactstore.hub.results import locate_result, read_result
 from artifactstore.store import names
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from artifactstore.approval.offers import SignedCell, offer
 from artifactstore.approval.signing import SignedApproval, SignedProvenance
 from artifactstore.hub import layout
 from artifactstore.hub.address import Address
 from artifactstore.hub.download import download
 from artifactstore.hub.fetch import fetch
 from artifactstore.hub.layout import RecordPath
-from artifactstore.hub.offers import SignedCell, offer
 from artifactstore.hub.remote import Remote
 from artifactstore.hub.shelf import DISTRUST, Shelf
 from artifactstore.store import names

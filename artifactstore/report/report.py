@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from artifactstore.approval.results import read_result
 from artifactstore.audit.findings import Audit
-from artifactstore.hub.results import read_result
 from artifactstore.report.excerpts import Excerpt, read_excerpts
 from artifactstore.report.files import write_report
 from artifactstore.report.markdown import markdown_of

@@ -5,8 +5,8 @@ Supervisors never talk to each other. Each reads the board and acts on it, so on
 
 from artifactstore.approval.approvals import ApprovedSpec, approved_spec, latest_approval
 from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.offers import adopt_offers
 from artifactstore.approval.trust import Trust
-from artifactstore.hub.offers import adopt_offers
 from artifactstore.progress import Advance, track
 from artifactstore.runs.board import Board, Snapshot
 from artifactstore.runs.budget import Budget

@@ -140,7 +140,7 @@ class ArtifactStore(Volume):
         artifact = catalogue.find_artifact(self, identify(self, ref))
         if artifact and artifact.kind != "result":
             return artifact, False
-        from artifactstore.hub.results import files_to_get
+        from artifactstore.approval.results import files_to_get
 
         return files_to_get(self, ref)
 

@@ -17,9 +17,9 @@ from securesystemslib.signer import SSlibKey
 from artifactstore import Store
 from artifactstore.approval.approvals import sign_approval
 from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.offers import SignedCell
 from artifactstore.approval.signing import SignedProvenance, sign
 from artifactstore.approval.trust import Trust
-from artifactstore.hub.offers import SignedCell
 from artifactstore.store.catalogue import artifact_folder
 from artifactstore.store.spec_layout import SpecPaths
 from manifests.attestation import PROVENANCE_TYPE, Envelope, Resource

@@ -12,9 +12,9 @@ import pytest
 
 from artifactstore import Store
 from artifactstore.approval.keys import SigningKey
+from artifactstore.approval.offers import adopt_offers
 from artifactstore.approval.trust import Trust
 from artifactstore.hub.layout import RecordPath
-from artifactstore.hub.offers import adopt_offers
 from artifactstore.store.spec_layout import SpecPaths
 from manifests.artifact import Entry, Manifest, Note
 from manifests.codec import encode

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from artifactstore import records
-from artifactstore.hub.offers import adopt_offers, offers_of
+from artifactstore.approval.offers import adopt_offers, offers_of
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import find_artifact, has_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore

@@ -1,7 +1,4 @@
-"""Pulled results and cells, which are only offers until a trusted key is found to have signed them.
-
-This imports no Hub client, since every `eval` comes through here.
-"""
+"""Pulled results and cells, which are only offers until a trusted key is found to have signed them."""
 
 import re
 from collections.abc import Mapping
