@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.specs import find_spec
+from artifactstore.store.specs import find_spec, no_result_yet
 from artifactstore.text import parse_duration
-from manifests.digest import short
 from manifests.errors import ArtstoreError
 from manifests.spec import SpecDocument
 
@@ -145,7 +144,7 @@ class Store(ArtifactStore):
         digest = self.spec(spec).digest
         if sealed := read_sealed(self, digest):
             return sealed
-        raise ArtstoreError(f"Spec {short(digest)} has no result yet", hint="`artstore status` says what it waits for.")
+        raise no_result_yet(digest)
 
     def audit(self, ref: SpecRef, trust: Sequence[Path | str] = ()) -> Audit:
         """Check a result's chain offline. Public keys in `trust`, as files or lines, replace this store's own."""

@@ -83,9 +83,15 @@ def require_approvable(store: ArtifactStore, document: SpecDocument, approver: P
 
 
 def read_approval(file: Path) -> SignedApproval:
-    if not file.is_file():
-        raise BadInputError(f"There is no approval file {file}", hint="`artstore approve SPEC -o FILE` writes one.")
-    return SignedApproval.verify(decode(file.read_bytes(), Envelope, file))
+    if not is_approval_file(file):
+        problem = "is not an approval" if file.exists() else "does not exist"
+        raise BadInputError(f"{file} {problem}", hint="`artstore approve SPEC -o FILE` writes one.")
+    return SignedApproval.verify(decode(file.read_text("utf-8-sig", "replace").encode(), Envelope, file))
+
+
+def is_approval_file(file: Path) -> bool:
+    """Whether it was meant as one, sound or not."""
+    return file.is_file() and file.stat().st_size < 2**20 and b'"payloadType"' in file.read_bytes()
 
 
 def grant(store: ArtifactStore, document: SpecDocument, approval: SignedApproval) -> bool:

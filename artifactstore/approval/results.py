@@ -11,7 +11,14 @@ from artifactstore.store.catalogue import find_artifact, has_artifact, load_arti
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.refs import is_spec
 from artifactstore.store.spec_layout import SpecPaths
-from artifactstore.store.specs import artifact_or_result, identify, load_spec, sealed_digest, stored_specs
+from artifactstore.store.specs import (
+    artifact_or_result,
+    identify,
+    load_spec,
+    no_result_yet,
+    sealed_digest,
+    stored_specs,
+)
 from manifests.codec import decode
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NotApprovedError
@@ -41,9 +48,9 @@ def locate_result(store: ArtifactStore, ref: str) -> Located:
         return Located(digest, SpecPaths(digest).seal)
     offered = offers_of(store, digest, "result")
     if not offered:
-        stored = is_spec(store, digest) or not os.path.isfile(ref)
-        hint = "`artstore status` says what it waits for." if stored else f"This store does not hold the spec in {ref}."
-        raise BadInputError(f"The spec {short(digest)} has no result yet", hint)
+        if is_spec(store, digest) or not os.path.isfile(ref):
+            raise no_result_yet(digest)
+        raise BadInputError(f"This store does not hold the spec in {ref}", hint="Name its store with --store.")
     if len(results := sorted(set(offered.values()))) > 1:
         raise BadInputError(
             f"Several results were pulled for spec {short(digest)}: {', '.join(map(short, results))}",

@@ -126,7 +126,8 @@ def _parse(file: Path) -> tuple[RecipeText, dict[str, Any]]:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{file}, line {line}: not UTF-8, which TOML must be", hint="Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise BadInputError(f"{file} is not valid TOML: {error}", hint="Text needs plain double quotes.") from None
+        hint = 'Mend that line. In TOML a key stands once, and text needs plain quotes: budget = "10m".'
+        raise BadInputError(f"{file} is not valid TOML: {error}", hint) from None
 
 
 def _limits(source: RecipeText, written: LimitsRecipe) -> Limits:

@@ -89,7 +89,11 @@ def artifact_or_result(store: Volume, ref: str) -> Artifact:
     digest = identify(store, ref)
     if artifact := find_artifact(store, digest) or sealed_result(store, digest):
         return artifact
-    raise BadInputError(f"The spec {short(digest)} has no result yet", hint="`artstore status` says what it waits for.")
+    raise no_result_yet(digest)
+
+
+def no_result_yet(spec: Digest) -> BadInputError:
+    return BadInputError(f"Spec {short(spec)} has no result yet", hint="`artstore status` says what it waits for.")
 
 
 def _lookup(store: Volume, ref: str) -> Digest:

@@ -67,11 +67,11 @@ def _approve(app: App, store: Store, document: SpecDocument, yes: bool, again: b
 
 
 def _approve_to_file(app: App, spec: str, output: Path, yes: bool, again: bool, expires: str) -> Done:
-    from artifactstore.approval.approvals import sign_approval
+    from artifactstore.approval.approvals import is_approval_file, sign_approval
 
     if not output.parent.is_dir():
         raise BadInputError(f"There is no folder {output.parent}", hint="Make it, or name another file after -o.")
-    if output.exists() and b'"payloadType"' not in output.read_bytes():
+    if output.exists() and not is_approval_file(output):
         raise BadInputError(f"{output} exists, and is not an approval", hint="Name another file after -o.")
     store = app.store_if_any()
     document = store.spec(spec) if store else read_spec_file(Path(spec))

@@ -202,6 +202,15 @@ def test_an_approval_covers_only_its_own_spec_and_its_own_bytes(lab):
         lab.store.accept(larger, "approval.json")
 
 
+def test_an_approval_survives_windows_and_another_file_is_not_taken_for_one(lab):
+    document, file = lab.prepare(), lab.folder / "approval.json"
+    artstore("approve", "spec.json", "--yes", "-o", file)
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+
+    assert "is not an approval" in artstore("eval", "spec.json", "--approval", "spec.json", code=2).stderr
+    assert lab.store.accept(document, file)
+
+
 def test_a_revoked_approval_does_not_come_back_with_its_file(lab):
     document = lab.prepare()
     artstore("approve", "spec.json", "--yes", "--again", "-o", "approval.json")

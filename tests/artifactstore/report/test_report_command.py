@@ -50,7 +50,7 @@ def test_a_sealed_result_becomes_a_page_and_a_table(lab):
 
 def test_there_is_no_report_of_a_result_that_is_missing_untrusted_or_damaged(lab, tmp_path_factory):
     document = lab.approved()
-    assert "no result yet" in artstore("report", "spec.json", code=1).stderr
+    assert "no result yet" in artstore("report", "spec.json", code=2).stderr
     lab.store.eval(document)
     stranger = SigningKey.load(tmp_path_factory.mktemp("other") / "key", None).public.openssh
 

@@ -50,7 +50,7 @@ def test_a_failed_cell_lets_the_others_finish_and_the_spec_stays_unfinished(lab)
 
     assert [cell.finished_chunks for cell in lab.store.status(document).cells] == [2, 0, 2]
     assert not lab.traced("summary")
-    artstore("result", "spec.json", code=1)
+    assert "no result yet" in artstore("result", "spec.json", code=2).stderr
 
 
 def test_max_dropped_finishes_without_the_cell_and_fails_the_gate(lab):
