@@ -1,12 +1,15 @@
 """Every test gets a folder, a configuration and a key of its own, and never sees the user's."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 # Tests run side by side, where OpenMP's spinning threads would only slow each other down.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A suite that a shell started in the background would hand down an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

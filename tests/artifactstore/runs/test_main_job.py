@@ -78,8 +78,7 @@ def test_a_killed_run_resumes_without_redoing_finished_chunks(lab):
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_an_interrupt_saves_the_chunk_in_hand(lab, stop, code):
     document = lab.approved(rows=20, params={"seconds": 0.5})
-    # A suite that a shell started in the background would hand down an ignored SIGINT.
-    running = lab.start("eval", "spec.json", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    running = lab.start("eval", "spec.json")
     wait_for(lab.traced)
 
     os.kill(running.pid, stop)
