@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -138,20 +139,24 @@ def _to_bytes(table: pa.Table) -> bytes:
     return bytes(sink.getvalue().to_pybytes())
 
 
-def _guarded_board(orders: Orders) -> Board:
-    """Check everything again from inside: the approval, the guardian above the keeper, the source, the libraries."""
-    board = pinned_board(orders.approved())
-    attempt = board.attempts.record(orders.attempt) if board else None
-    guardian = process_identity(psutil.Process(os.getppid()).ppid())
-    if board is None or attempt is None or attempt.process != guardian or board.attempts.ending(attempt.id):
-        raise NotApprovedError("An evaluator runs only under a guardian", hint="Use `artstore eval`.")
-    require_approved_source(board.approved.document)
-    require_environment(board, Environment(board.environment.device, library_versions()))
-    return board
+def _is_guarded(orders: Orders, board: Board) -> bool:
+    attempt = board.attempts.record(orders.attempt)
+    with suppress(psutil.NoSuchProcess):
+        above_keeper = process_identity(psutil.Process(os.getppid()).ppid())
+        return attempt is not None and attempt.process == above_keeper and not board.attempts.ending(attempt.id)
+    return False
 
 
 def _work(orders: Orders, events: int) -> int:
-    worker = Worker(orders, _guarded_board(orders), events)
+    """Checks everything again from inside: the approval, the guardian, the source and the libraries."""
+    board = pinned_board(orders.approved())
+    if board is None or not _is_guarded(orders, board):
+        # No reason to abort the run: its keeper may just have been killed, and then the next attempt goes on.
+        print("An evaluator runs only under a guardian. Use `artstore eval`.", file=sys.stderr)
+        return NotApprovedError.exit_code
+    require_approved_source(board.approved.document)
+    require_environment(board, Environment(board.environment.device, library_versions()))
+    worker = Worker(orders, board, events)
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(worker, "stopping", True))
     print(f"Attempt {orders.attempt} on {orders.device}")
     try:

@@ -135,6 +135,7 @@ def test_the_evaluator_refuses_to_start_without_a_guardian(lab):
 
     assert by_hand.returncode == 4
     assert "only under a guardian" in by_hand.stderr
+    assert not by_hand.stdout  # no event, which would end a whole run whose keeper was killed as it began
     assert len(lab.traced()) == 1
 
 
