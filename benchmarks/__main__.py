@@ -15,6 +15,7 @@ NAMES = ("store", "scoring", "published", "slices", "chess", "activations", "gen
 @click.option("--scale", default=1, show_default=True, help="How many times the usual size the inputs are.")
 def main(names: tuple[str, ...], scale: int) -> None:
     """Time artstore beside its peers. Run it on an otherwise idle machine."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled, as the peers are
     print("| Work | artstore | Peer | Ratio | Target |\n|---|---|---|---|---|")
     for name in names or NAMES:
         with tempfile.TemporaryDirectory(prefix="artstore-benchmark-") as work:

@@ -74,9 +74,8 @@ def _intake(work: Path) -> Line:
     games = [" ".join(row.moves or ()) + ";" for row in read_rows(Store(work / "store").resolve(ours.stdout.strip()))]
     if hashlib.sha256("".join(games).encode()).hexdigest() != theirs.stdout.strip():
         raise RuntimeError("The two readers give different moves")
-    # A child's peak memory starts from this process's, which has torch, so only the times are given.
     label = f"`slice`, {len(games):,} Lichess games"
-    return Line(label, Timing(ours.seconds), "`chess.pgn.read_game`", Timing(theirs.seconds), "2x")
+    return Line(label, ours, "`chess.pgn.read_game`", theirs, "2x")
 
 
 def _recipe(folder: Path, games: int, legality_games: int) -> Path:

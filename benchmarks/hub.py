@@ -8,7 +8,6 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from artifactstore import Store
@@ -62,8 +61,7 @@ def _round(hub: Hub, place: Path) -> tuple[Timing, Timing, Timing, Timing]:
     def side(*command: object) -> Timing:
         shutil.rmtree(fresh / "home", ignore_errors=True)
         environment = hub.environment(fresh / "home", xet=True) | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        # A child's peak memory would count the stand-in's, from which it is forked.
-        return replace(timed(*command, env=environment), peak_bytes=None)
+        return timed(*command, env=environment)
 
     hub.reset()
     push = side(ARTSTORE, "push", "--all", "hf://lab/ours", "--store", place / "store", "--json")
