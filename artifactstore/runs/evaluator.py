@@ -6,6 +6,7 @@ would spend budget; it exits, and its supervisor starts another if a claim is fr
 
 import errno
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -172,6 +173,7 @@ def _work(orders: Orders, events: int) -> int:
 
 def _main(argument: str, events: str) -> NoReturn:
     die_with_parent()
+    gc.set_threshold(200_000)  # searching torch's modules for garbage as they load takes a third of their import
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     try:
