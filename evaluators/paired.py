@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from artifactstore.plugin import Finished, FinishedCell
 from manifests.spec import Cell, Spec
@@ -40,10 +41,6 @@ def same_tokens(one: Cell, other: Cell) -> bool:
     return (one.tokens.artifact, one.tokens.vocabulary) == (other.tokens.artifact, other.tokens.vocabulary)
 
 
-def places_of(ids: pa.ChunkedArray) -> dict[str, int]:
-    return {name: place for place, name in enumerate(ids.to_pylist())}
-
-
-def partners(ids: pa.ChunkedArray, baseline_places: Mapping[str, int]) -> npt.NDArray[np.int64]:
+def partners(ids: pa.ChunkedArray, baseline_ids: pa.ChunkedArray) -> npt.NDArray[np.int32]:
     """Where the baseline has each of the rows, or -1."""
-    return np.array([baseline_places.get(name, -1) for name in ids.to_pylist()], np.int64)
+    return np.asarray(pc.index_in(ids, baseline_ids).fill_null(-1))

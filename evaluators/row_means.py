@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from evaluators.paired import partners
 from evaluators.statistics import all_with_holm, clustered_mean, clusters_of
 from evaluators.verdicts import judged, nothing_in_common, shows_no_difference
 from manifests.result import Comparison, Estimate
@@ -21,19 +22,23 @@ class RowMeans:
     values: Mapping[str, npt.NDArray[np.float64]]  # for each metric, a value for each problem
 
     @property
+    def _labels(self) -> pa.Table:
+        ids, groups = [name for name, _ in self.problems], [group for _, group in self.problems]
+        return pa.table({"id": pa.array(ids, pa.string()), "group": pa.array(groups, pa.string())})
+
+    @property
     def clusters(self) -> npt.NDArray[np.int64]:
-        return clusters_of(pa.chunked_array([[group for _, group in self.problems]], pa.string()))
+        return clusters_of(self._labels["group"])
 
     def mean(self, metric: str) -> Estimate:
         return clustered_mean(self.values[metric], np.ones(len(self.problems)), self.clusters)
 
     def minus(self, baseline: "RowMeans") -> "RowMeans":
         """On the problems that both have."""
-        places = {problem: number for number, problem in enumerate(baseline.problems)}
-        shared = [number for number, problem in enumerate(self.problems) if problem in places]
-        theirs = [places[self.problems[number]] for number in shared]
+        places = partners(self._labels["id"], baseline._labels["id"])
+        shared, theirs = np.flatnonzero(places >= 0), places[places >= 0]
         values = {name: own[shared] - baseline.values[name][theirs] for name, own in self.values.items()}
-        return RowMeans(self.model, [self.problems[number] for number in shared], values)
+        return RowMeans(self.model, [self.problems[number] for number in shared.tolist()], values)
 
 
 def compare_means(

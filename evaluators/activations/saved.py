@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ import zarr
 
 from artifactstore.plugin import FinishedCell
 from evaluators.activations.arrays import Appender, GroupSums, write_labels
-from evaluators.activations.chunks import Array, ChunkFacts, flat, unpack, vectors_per_row
+from evaluators.activations.chunks import ChunkFacts, flat, unpack, vectors_per_row
 from evaluators.activations.params import Params, Pool
 from evaluators.activations.shift import Shift
 from evaluators.facts import path_metric
-from evaluators.paired import partners, places_of, same_tokens
+from evaluators.paired import partners, same_tokens
 from evaluators.rows_file import LABELS
 
 
@@ -28,8 +27,7 @@ class Saved:
         self.facts = ChunkFacts.of(next(finished.outputs()))
         self._paths: set[str] = set()
         self._shape = {"layer": len(self.facts.layers), "hidden": self.facts.width}
-        self._baseline = baseline if baseline and self.is_shaped_like(baseline) else None
-        self.shifts = self._shifts(self._baseline) if self._baseline else {}
+        self.shifts = self._shifts(finished, baseline) if baseline and self.is_shaped_like(baseline) else {}
         with ExitStack() as files:
             shape = (len(self.facts.layers), self.facts.width)
             by_row: list[Pool] = [pool for pool in params.pools if pool != "tokens"]
@@ -37,10 +35,6 @@ class Saved:
             self.labels = self._write_states(finished.outputs(), sums)
             self._write_means(sums)
         self._write_labels()
-
-    @cached_property
-    def places(self) -> dict[str, int]:
-        return places_of(self.labels["id"])
 
     def metrics(self) -> dict[str, Any]:
         metrics: dict[str, Any] = {"rows": len(self.labels), "tokens": self.cell.tokens.tokens}
@@ -55,16 +49,19 @@ class Saved:
     def _lines(self, pool: Pool) -> dict[str, int]:
         return {"token": self.cell.tokens.tokens} if pool == "tokens" else {"row": self.cell.tokens.rows}
 
-    def _shifts(self, baseline: "Saved") -> dict[Pool, Shift]:
-        pools = [pool for pool in self._params.pools if pool != "tokens" or same_tokens(self.cell, baseline.cell)]
+    def _shifts(self, finished: FinishedCell, baseline: "Saved") -> dict[Pool, Shift]:
+        places, pools = None, list(self._params.pools)
+        if not same_tokens(self.cell, baseline.cell):
+            ids = pa.chunked_array([table["id"].to_pylist() for table in finished.outputs()])
+            places, pools = partners(ids, baseline.labels["id"]), [pool for pool in pools if pool != "tokens"]
         layers = {"layer": len(self.facts.layers)}
-        return {pool: Shift(pool, self.group, self._lines(pool) | layers, baseline.group) for pool in pools}
+        return {pool: Shift(pool, self.group, self._lines(pool) | layers, baseline.group, places) for pool in pools}
 
     def _write_states(self, tables: Iterable[pa.Table], sums: dict[Pool, GroupSums]) -> pa.Table:
         pools, dtype = self._params.pools, self._params.save_as
         arrays = {pool: Appender(self.group, pool, self._lines(pool) | self._shape, dtype) for pool in pools}
         ids = Appender(self.group, "token_ids", self._lines("tokens"), np.int32) if "tokens" in pools else None
-        labels, lengths, done = [], [], dict.fromkeys(pools, 0)
+        labels, lengths = [], []
         for table in tables:
             self._paths.add(ChunkFacts.of(table).path)
             # `take` copies, and so lets go of the buffer that the labels share with the states.
@@ -75,9 +72,7 @@ class Saved:
                 if pool in sums:
                     sums[pool].add(table["group"], vectors)
                 if pool in self.shifts:
-                    own_lines = np.arange(done[pool], done[pool] + len(vectors))
-                    self.shifts[pool].add(vectors, self._partners(table, own_lines), vectors_per_row(table, pool))
-                done[pool] += len(vectors)
+                    self.shifts[pool].add(vectors, vectors_per_row(table, pool))
             if ids:
                 ids.append(flat(table, "token_ids"))
                 lengths.append(vectors_per_row(table, "tokens"))
@@ -86,11 +81,6 @@ class Saved:
         if ids:
             write_labels(self.group, "offsets", "boundary", np.cumsum(np.concatenate([[0], *lengths])))
         return pa.concat_tables(labels)
-
-    def _partners(self, table: pa.Table, own_lines: Array) -> Array:
-        if self._baseline is None or same_tokens(self.cell, self._baseline.cell):
-            return own_lines
-        return partners(table["id"], self._baseline.places)
 
     def _write_means(self, sums: dict[Pool, GroupSums]) -> None:
         sizes = next(iter(sums.values())).rows if sums else {}

@@ -19,8 +19,11 @@ def metric_names(pool: Pool) -> list[str]:
 
 
 class Shift:
-    def __init__(self, pool: Pool, group: zarr.Group, dimensions: dict[str, int], baseline: zarr.Group) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: Pool, group: zarr.Group, dimensions: dict[str, int], baseline: zarr.Group, places: Array | None
+    ) -> None:
+        """`places` is where the baseline has each line, or -1. With None, the two have the same lines."""
+        self._pool, self._places, self._lines_done = pool, places, 0
         self._baseline = zarr.open_array(baseline.store_path / pool, mode="r")
         self._norms = Appender(group, f"{pool}_shift_norm", dimensions, np.float32)
         self._cosines = Appender(group, f"{pool}_cosine", dimensions, np.float32)
@@ -28,8 +31,10 @@ class Shift:
         self._row_means: list[Array] = []
         self.paired_rows = 0
 
-    def add(self, vectors: Array, partners: Array, per_row: Array) -> None:
-        """`partners` is where the baseline has each of the vectors, or -1."""
+    def add(self, vectors: Array, per_row: Array) -> None:
+        lines = np.arange(len(vectors)) + self._lines_done
+        self._lines_done += len(vectors)
+        partners = lines if self._places is None else self._places[lines]
         measures = np.full((len(vectors), *self._layer_totals.shape), np.nan)
         if (paired := partners >= 0).any():
             measures[paired] = _measures(vectors if paired.all() else vectors[paired], self._read(partners[paired]))

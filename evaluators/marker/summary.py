@@ -1,6 +1,5 @@
 """Each model's readings of the marker, less the baseline's. It holds the baseline's rows and one model's at a time."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from evaluators.cell_rows import floats
 from evaluators.facts import Facts, path_metric
 from evaluators.marker.comparable import why_no_logits
 from evaluators.marker.leakage import Leakage
-from evaluators.paired import by_slice, candidates_of, dropped_baselines, in_order, partners, places_of, same_tokens
+from evaluators.paired import by_slice, candidates_of, dropped_baselines, in_order, partners, same_tokens
 from evaluators.rows_file import RowsFile
 from evaluators.statistics import Floats, all_with_holm, mean_over_rows
 from evaluators.verdicts import interval_words, judged, nothing_in_common, pairing_words, shows_no_difference
@@ -29,10 +28,6 @@ class _Read:
         self.cell, self.model, self.table = finished.cell, finished.cell.models[0], pa.concat_tables(tables)
         self._paths = [Facts.of(table).path for table in tables]
 
-    @cached_property
-    def places(self) -> dict[str, int]:
-        return places_of(self.table["id"])
-
     def metrics(self) -> dict[str, Any]:
         means = {name: pc.mean(self.table[name]).as_py() for name in READINGS}
         shares = {"top_share": "is_top", "already_said_share": "already_said"}
@@ -43,7 +38,7 @@ class _Read:
         """Each row's differences, which are NaN where there is nothing to compare."""
         deltas = {f"delta_{name}": np.full(len(self.table), np.nan) for name in READINGS}
         if baseline:
-            places = partners(self.table["id"], baseline.places)
+            places = partners(self.table["id"], baseline.table["id"])
             for name in READINGS if same_head else READINGS[:2]:
                 differences = floats(self.table, name) - floats(baseline.table, name)[places]
                 deltas[f"delta_{name}"] = np.where(places < 0, np.nan, differences)

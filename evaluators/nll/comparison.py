@@ -7,7 +7,7 @@ import numpy as np
 
 from evaluators.nll.measures import BITS_PER_BYTE, NLL, Measure
 from evaluators.nll.scored import Scored
-from evaluators.paired import same_tokens
+from evaluators.paired import partners, same_tokens
 from evaluators.statistics import Floats, all_with_holm, clustered_mean, clusters_of
 from evaluators.verdicts import judged
 from manifests.result import Comparison, Estimate
@@ -18,9 +18,9 @@ class Pair:
 
     def __init__(self, baseline: Scored, candidate: Scored) -> None:
         self._baseline, self._candidate = baseline, candidate
-        self.rows, self._in_baseline, self._in_candidate = np.intersect1d(
-            baseline.table["row"].to_numpy(), candidate.table["row"].to_numpy(), assume_unique=True, return_indices=True
-        )
+        places = partners(candidate.table["id"], baseline.table["id"])
+        self._in_candidate, self._in_baseline = np.flatnonzero(places >= 0), places[places >= 0]
+        self.rows = candidate.table["row"].to_numpy()[self._in_candidate]
         self.headline = NLL if same_tokens(baseline.cell, candidate.cell) else BITS_PER_BYTE
 
     def differences(self, measure: Measure) -> tuple[Floats, Floats] | None:
