@@ -13,7 +13,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
     # Searching freshly imported modules for garbage, at the start and at exit, is a tenth of a short command.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what the locale cannot spell

@@ -1,5 +1,6 @@
 """Our engine with no store, approval, guardian or summary: `SPEC TOKEN_TABLE CHECKPOINT…` prints each model's NLL."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from artifactstore.plugin import Chunk, ModelFiles
 from artifactstore.slices.table import map_table
 from evaluators import matched_nll
 from manifests.spec import Spec
+
+gc.set_threshold(1_000_000)  # as the evaluator's process does
 
 
 def nll(spec: Spec, table_file: Path, model: ModelFiles) -> float:

@@ -1,11 +1,15 @@
 """What differs between a CPU and a GPU: how much work is done at once, and how numbers get there."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,18 @@ def sizes_for(device: torch.device) -> Sizes:
     return _CPU if device.type == "cpu" else _GPU
 
 
-def keep_memory_flat(device: str) -> None:
-    """Settings that the libraries take only from the environment. Call this before the first model is loaded."""
+def tune_memory(device: str) -> None:
+    """Settings of the whole process. Call this before the first model is loaded."""
     if device == "cpu":
         # oneDNN and torch each keep a kernel for 1,024 shapes, and batches of ever new sizes would grow by a gigabyte.
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
         os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
         # Weights read on other threads lie in other heaps, where their packed copies cannot reuse the room.
         os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        if platform.libc_ver()[0] == "glibc":
+            # It would hand each layer's buffers back to the kernel, and faulting them in again costs up to a fifth.
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def send(array: npt.ArrayLike, device: torch.device) -> torch.Tensor:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from artifactstore.plugin import ModelFiles
 from evaluators.engine.adapters import Attached
 from evaluators.engine.checkpoint import context_of, explained, load_pretrained, load_with, no_hub_kernels
-from evaluators.engine.devices import keep_memory_flat, sizes_for
+from evaluators.engine.devices import sizes_for, tune_memory
 from evaluators.engine.model import OWN_KERNELS, Model
 from evaluators.engine.params import Dtype
 from evaluators.engine.probe import tune
@@ -88,7 +88,7 @@ _held: list[_Base] = []
 
 def load_models(models: Sequence[ModelFiles], dtype: Dtype, device: str) -> list[Model]:
     """A cell's models, ready to run. They must not be used after the next call, which may swap their adapters."""
-    keep_memory_flat(device)
+    tune_memory(device)
     # Until every step has worked the cache is empty, so a half-attached adapter is never met again.
     kept = {
         slot: base
