@@ -3,17 +3,14 @@
 from artifactstore.text import count
 from manifests.result import Estimate
 
-SIGNIFICANCE = 0.05
-
 
 def judged(observed: str, estimate: Estimate, if_clear: str = "") -> str:
     """A sentence from the clause that says what was `observed`. `if_clear` replaces it when chance is ruled out."""
-    p_value = estimate.p_value if estimate.p_holm is None else estimate.p_holm
     if estimate.ci95 is None:
         return f"{observed}, but one row or group gives no interval."
-    if p_value is None:
+    if estimate.p_value is None:
         return f"{observed}, by the same amount in every row or group, so there is no p-value."
-    if p_value < SIGNIFICANCE:
+    if estimate.is_clear:
         return f"{if_clear or observed}."
     among = "" if estimate.p_holm is None else " among this many candidates"
     return f"No clear difference: {observed}, which could be chance{among}."

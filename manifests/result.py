@@ -9,6 +9,7 @@ from manifests.digest import Digest
 from manifests.run import Environment
 
 RESULT_FILE = "result.json"
+SIGNIFICANCE = 0.05
 
 Interval = tuple[float, float]
 
@@ -20,6 +21,15 @@ class Estimate(msgspec.Struct, frozen=True):
     ci95: Interval | None = None
     p_value: float | None = None
     p_holm: float | None = None  # adjusted for the other candidates
+
+    @property
+    def deciding_p(self) -> float | None:
+        return self.p_value if self.p_holm is None else self.p_holm
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether chance is ruled out."""
+        return self.deciding_p is not None and self.deciding_p < SIGNIFICANCE
 
 
 class Comparison(msgspec.Struct, frozen=True):
@@ -41,7 +51,7 @@ class CellResult(msgspec.Struct, frozen=True):
     status: Literal["complete", "dropped"]
     metrics: dict[str, Any]
     chunks: int
-    reused_chunks: int  # already finished when the attempt that made the summary began
+    reused_chunks: int  # finished under another approval, or by an attempt that was then cut short
     reason: str | None = None  # why it was dropped
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from matplotlib.axes import Axes
 
 from artifactstore.report.canvas import COLOURS, HALF, INK, Picture, label, new_axes, picture
-from artifactstore.report.words import by_metric, is_clear
+from artifactstore.report.words import by_metric
 from manifests.result import Comparison, Result
 
 MOST_TOGETHER = 12  # more get a figure for each slice
@@ -64,4 +64,4 @@ def _plot(axes: Axes, comparisons: Sequence[Comparison]) -> None:
 
 
 def _could_be_chance(comparison: Comparison) -> bool:
-    return comparison.headline.p_value is not None and not is_clear(comparison.headline)
+    return comparison.headline.p_value is not None and not comparison.headline.is_clear

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from artifactstore.approval.exposure import held_out_finding
 from artifactstore.report.excerpts import shorten
-from artifactstore.report.words import p_value_of
 from artifactstore.text import number
 from manifests.digest import short
 from manifests.result import CellResult, Comparison, Estimate, Result
@@ -84,7 +83,7 @@ def _estimates(caption: str, estimates: dict[str, Estimate], metric: str | None 
     rows = [[name, *_figures(each, metric or name)] for name, each in estimates.items()]
     if any(each.p_value is not None for each in estimates.values()):
         header.append("p (Holm)" if any(each.p_holm is not None for each in estimates.values()) else "p")
-        rows = [[*row, _p(p_value_of(each))] for row, each in zip(rows, estimates.values(), strict=True)]
+        rows = [[*row, _p(each.deciding_p)] for row, each in zip(rows, estimates.values(), strict=True)]
     return Table(caption, header, rows, range(1, len(header)))
 
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from artifactstore.audit.findings import Audit
 from artifactstore.text import count
-from manifests.result import Comparison, Estimate, GateCheck, Result
+from manifests.result import Comparison, GateCheck, Result
 from manifests.spec import Spec
 
 MOST_VERDICTS = 3  # more are summed up
-SIGNIFICANCE = 0.05
 
 
 def title(spec: Spec, result: Result) -> str:
@@ -61,15 +60,6 @@ def by_metric(comparisons: Sequence[Comparison]) -> dict[str, list[Comparison]]:
     return {metric: [each for each in comparisons if each.metric == metric] for metric in metrics}
 
 
-def p_value_of(estimate: Estimate) -> float | None:
-    return estimate.p_value if estimate.p_holm is None else estimate.p_holm
-
-
-def is_clear(estimate: Estimate) -> bool:
-    p_value = p_value_of(estimate)
-    return p_value is not None and p_value < SIGNIFICANCE
-
-
 def _summed_up(metric: str, comparisons: Sequence[Comparison]) -> str:
     """Only the evaluator knows which way is better, so this says lower and higher."""
     opening = f"In {count(len(comparisons), 'comparison')}, {metric}"
@@ -80,7 +70,7 @@ def _summed_up(metric: str, comparisons: Sequence[Comparison]) -> str:
     lowest, highest = (f"{value:.4g} ({each.candidate} on {each.slice})" for value, each in (ranked[0], ranked[-1]))
     if all(each.headline.p_value is None for each in comparisons):
         return f"{opening} runs from {lowest} to {highest}."
-    clear = [value for value, each in values if is_clear(each.headline)]
+    clear = [value for value, each in values if each.headline.is_clear]
     below, above = sum(value < 0 for value in clear), sum(value > 0 for value in clear)
     return (
         f"{opening} is clearly below zero in {below:,}, clearly above in {above:,}, "
