@@ -18,13 +18,12 @@ ADAPTERS, ROWS = 16, 32
 
 def run(work: Path, scale: int) -> Iterator[Line]:
     yield from _bookkeeping(work / "grid", 1000 * scale)
-    if scale == 1:  # the peer would take an hour at ten times the size
-        yield from _adapters(work / "sweep")
+    yield from _adapters(work / "sweep", ROWS * scale)
 
 
-def _adapters(folder: Path) -> Iterator[Line]:
+def _adapters(folder: Path, count: int) -> Iterator[Line]:
     base = downloaded(SMOL)
-    rows = [row | {"prompt": " ".join(row["prompt"].split()[-20:])} for row in last_words(ROWS)]
+    rows = [row | {"prompt": " ".join(row["prompt"].split()[-20:])} for row in last_words(count)]
     recipe = write_recipe(folder, [base], rows)
     recipe.write_text(recipe.read_text() + '[models.fleet]\nbase = "model0"\nadapter = "adapters/*"\n')
     adapters = [folder / "adapters" / f"a{number}" for number in range(ADAPTERS + 1)]
@@ -34,10 +33,10 @@ def _adapters(folder: Path) -> Iterator[Line]:
     ours = evaluate(folder)
     timed(ARTSTORE, "--store", "store", "get", "spec.json", "result", cwd=folder)
     theirs = [lm_eval_command(folder, base, rolling=False, adapter=adapter) for adapter in adapters[:-1]]
-    losses = pq.read_table(folder / "result" / "rows.parquet")["loss"].to_pylist()[ROWS:]  # after the base's
+    losses = pq.read_table(folder / "result" / "rows.parquet")["loss"].to_pylist()[count:]  # after the base's
     require_equal("adapters", losses, [loss for _, of_adapter in theirs for loss in of_adapter], 1e-4)
     total = Timing(sum(each.seconds for each, _ in theirs), max(each.peak_bytes or 0 for each, _ in theirs))
-    label = f"`prepare` to `result`, SmolLM2-135M and {ADAPTERS} adapters, {ROWS} short rows"
+    label = f"`prepare` to `result`, SmolLM2-135M and {ADAPTERS} adapters, {count} short rows"
     yield Line(label, ours, "`lm_eval` for each adapter", total, "3x")
 
     save_adapter(adapters[-1], base, ADAPTERS, r=16, target_modules=["q_proj", "v_proj"])

@@ -26,7 +26,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = 48
 CAP = 256
 LONGEST_PROMPT = 250  # characters; a few long ones would make the peer's padding the main cost
-FIRST_BATCH = 24
+FIRST_BATCHES = 24, 96  # at the usual size, and at larger ones
 TIE = 1e-3  # between two logits, where rounding may pick either token
 
 RECIPE = f"""
@@ -111,7 +111,7 @@ def _best_peer(work: Path, folder: str, prompts: int) -> tuple[int, Timing]:
     def best() -> int:
         return min(runs, key=lambda size: json.loads(runs[size].stdout)["seconds"])
 
-    size = FIRST_BATCH
+    size = FIRST_BATCHES[prompts > PROMPTS]
     while improves(size) and size < prompts:
         size *= 2
     while (smaller := best() // 2) and smaller not in runs:

@@ -35,7 +35,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     for name, folders in loads.items():
         place = work / "load"
         _write(place, folders)
-        rounds = [_round(hub, place) for _ in range(ROUNDS)]
+        rounds = [_round(hub, place) for _ in range(ROUNDS if scale == 1 else 1)]
         push, upload, pull, download = (min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True))
         yield Line(f"Push and verify {name}", push, "upload_folder", upload, "at most 1.2x its time")
         yield Line(f"Pull and hash {name}", pull, "snapshot_download", download)
