@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 import msgspec
+import pytest
 
 from manifests.result import RESULT_FILE, CellResult, Result
 from manifests.run import Environment
@@ -33,8 +34,15 @@ class Drawn:
         return {"source": self.source, "verdicts": write_jsonl(file, lines)}
 
 
-def two_models(folder):
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
     return {name: save_model(folder / name, "gpt2", seed) for seed, name in enumerate(("baseline", "other"))}
+
+
+@pytest.fixture
+def one(models):
+    return {"baseline": models["baseline"]}
 
 
 def draw(store, models, rows=PROMPTS, *, dropped=(), **params):

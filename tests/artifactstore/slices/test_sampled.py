@@ -5,22 +5,14 @@ from pathlib import Path
 import pytest
 
 from manifests.errors import BadInputError
+from tests.support import sampling
 from tests.support.in_process import evaluated, write_recipe
-from tests.support.sampling import PROMPTS, draw, two_models
+from tests.support.sampling import PROMPTS, draw
 from tests.support.slices import make_slice, refusal, slice_rows, write_jsonl
 from tests.support.tiny_models import save_model, tiny_tokenizer
 
+models, one = sampling.models, sampling.one  # fixtures
 RETRY = "{{ prompt }}|{{ feedback }}|{{ round }}"
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return two_models(tmp_path_factory.mktemp("models"))
-
-
-@pytest.fixture
-def one(models):
-    return {"baseline": models["baseline"]}
 
 
 def sequences(samples, model):

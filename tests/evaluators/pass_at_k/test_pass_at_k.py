@@ -7,21 +7,13 @@ from scipy.stats import ttest_rel
 from evaluators.pass_at_k.estimates import pass_at, share
 from evaluators.row_means import RowMeans
 from manifests.errors import BadInputError
+from tests.support import sampling
 from tests.support.in_process import evaluated
-from tests.support.sampling import PROMPTS, draw, two_models
+from tests.support.sampling import PROMPTS, draw
 from tests.support.tiny_models import CONTEXT
 
+models, one = sampling.models, sampling.one  # fixtures
 RETRY = {"template": "{{ prompt }} {{ feedback }}"}
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return two_models(tmp_path_factory.mktemp("models"))
-
-
-@pytest.fixture
-def one(models):
-    return {"baseline": models["baseline"]}
 
 
 def score(store, first, *later, **options):
