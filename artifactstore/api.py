@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from artifactstore.store.artifact import Artifact
+from artifactstore.store.catalogue import find_artifact
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.specs import find_spec, no_result_yet
+from artifactstore.store.specs import find_spec, identify, no_result_yet
 from artifactstore.text import parse_duration
 from manifests.errors import ArtstoreError
 from manifests.spec import SpecDocument
@@ -47,6 +48,19 @@ class Store(ArtifactStore):
         from artifactstore.checkpoints.average import average
 
         return average(self, refs, ema=ema, name=name)
+
+    def get(self, ref: str, dest: Path | str) -> Path:
+        """Copy an artifact's files, or those of a spec's result, into the new or empty folder `dest`."""
+        return self.to_get(ref)[0].get(dest)
+
+    def to_get(self, ref: str) -> tuple[Artifact, bool]:
+        """The artifact that `get` copies, and whether it is a pulled result that this store has not adopted."""
+        artifact = find_artifact(self, identify(self, ref))
+        if artifact and artifact.kind != "result":
+            return artifact, False
+        from artifactstore.approval.results import files_to_get
+
+        return files_to_get(self, ref)
 
     def spec(self, spec: SpecRef) -> SpecDocument:
         """The spec in a file, the one with a digest or prefix, or the one behind a result."""

@@ -1,7 +1,8 @@
 """Every failure that a user should read rather than debug. Each gives a cause, a next step and an exit code."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ArtstoreError(Exception):
@@ -59,6 +60,15 @@ def with_exit_code(code: int, message: str, hint: str) -> ArtstoreError:
     """Rebuild an error that was recorded, or that came from another process."""
     kinds = {kind.exit_code: kind for kind in ArtstoreError.__subclasses__() if "exit_code" in vars(kind)}
     return kinds.get(code, ArtstoreError)(message, hint)
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Say which model, slice or row an error is about."""
+    try:
+        yield
+    except ArtstoreError as error:
+        raise type(error)(f"{subject}: {error.message}", error.hint) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

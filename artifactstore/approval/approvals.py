@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from artifactstore import records
 from artifactstore.approval.keys import PublicKey, SigningKey
 from artifactstore.approval.prepared import require_prepared
 from artifactstore.approval.signing import SignedApproval, sign, timestamp
 from artifactstore.approval.trust import Trust
+from artifactstore.store import records
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.spec_layout import RunPaths, SpecPaths, retired
 from manifests.attestation import APPROVAL_TYPE, Approval, Envelope, Resource

@@ -1,10 +1,8 @@
 """How fresh a slice is as a test: whether the models trained on it, and how often it has been looked at."""
 
-from artifactstore import records
 from artifactstore.slices.stored import content_key, read_rows
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.spec_layout import SpecPaths
-from artifactstore.store.specs import load_spec, stored_specs
+from artifactstore.store.specs import is_sealed, load_spec, stored_specs
 from artifactstore.text import count
 from manifests.digest import Digest
 from manifests.errors import ArtstoreError
@@ -13,7 +11,7 @@ from manifests.spec import HeldOut
 
 def times_evaluated(store: ArtifactStore, slice_artifact: Digest) -> int:
     """The results in this store that cover these rows or a part of them, under any ids and with any columns."""
-    finished = (spec for spec in stored_specs(store) if records.exists(store, SpecPaths(spec).seal))
+    finished = (spec for spec in stored_specs(store) if is_sealed(store, spec))
     results = [{piece.artifact for piece in load_spec(store, spec).spec.slices} for spec in finished]
     others = set().union(*results) - {slice_artifact}
     ours = _contents(store, slice_artifact) if others else set()

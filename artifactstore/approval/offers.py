@@ -8,14 +8,14 @@ from typing import Self
 
 import msgspec
 
-from artifactstore import records
 from artifactstore.approval.keys import PublicKey, SigningKey
 from artifactstore.approval.signing import SignedApproval, SignedProvenance, require_signed_by, sign
 from artifactstore.approval.trust import Trust
+from artifactstore.store import records
 from artifactstore.store.catalogue import load_artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.spec_layout import SpecPaths, chunk_folder
-from artifactstore.store.specs import stored_specs
+from artifactstore.store.specs import is_sealed, stored_specs
 from manifests.attestation import Envelope, Resource
 from manifests.codec import Record, encode, fingerprint
 from manifests.digest import Digest, from_hex, short, to_hex
@@ -104,7 +104,7 @@ def adopt_offers(store: ArtifactStore, document: SpecDocument) -> None:
 
     An offer that is damaged or untrusted changes nothing, and the work is simply computed.
     """
-    if not records.exists(store, SpecPaths(document.digest).seal) and not _adopt_result(store, document):
+    if not is_sealed(store, document.digest) and not _adopt_result(store, document):
         _adopt_cells(store, document)
 
 

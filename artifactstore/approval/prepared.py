@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from artifactstore import records
 from artifactstore.approval.differences import differences
+from artifactstore.store import records
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.spec_layout import SpecPaths
 from artifactstore.store.specs import load_spec, stored_specs

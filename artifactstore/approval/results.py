@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from artifactstore import records
 from artifactstore.approval.offers import adopt_offers, offers_of
+from artifactstore.store import records
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import find_artifact, has_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
@@ -14,15 +14,15 @@ from artifactstore.store.spec_layout import SpecPaths
 from artifactstore.store.specs import (
     artifact_or_result,
     identify,
+    is_sealed,
     load_spec,
     no_result_yet,
+    read_result,
     sealed_digest,
     stored_specs,
 )
-from manifests.codec import decode
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NotApprovedError
-from manifests.result import RESULT_FILE, Result
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def locate_result(store: ArtifactStore, ref: str) -> Located:
     digest = identify(store, ref)
     if has_artifact(store, digest) and not is_spec(store, digest):
         return _by_result(store, digest, ref)
-    if records.exists(store, SpecPaths(digest).seal):
+    if is_sealed(store, digest):
         return Located(digest, SpecPaths(digest).seal)
     offered = offers_of(store, digest, "result")
     if not offered:
@@ -87,13 +87,6 @@ def files_to_get(store: ArtifactStore, ref: str) -> tuple[Artifact, bool]:
     return artifact_or_result(store, ref), False
 
 
-def read_result(store: ArtifactStore, artifact: Artifact) -> Result:
-    entry = next((entry for entry in artifact.manifest.files if entry.path == RESULT_FILE), None)
-    if entry is None:
-        raise IntegrityError(f"The result {short(artifact.digest)} has no {RESULT_FILE}")
-    return decode(store.read(entry.digest), Result, RESULT_FILE)
-
-
 def _pulled(store: ArtifactStore, ref: str) -> Located | None:
     with suppress(BadInputError):
         artifact = find_artifact(store, identify(store, ref))
@@ -114,7 +107,7 @@ def _by_result(store: ArtifactStore, result: Digest, ref: str) -> Located:
                 return Located(spec, path, result)
     # A damaged seal no longer names its result, but the result still names its spec.
     with suppress(ArtstoreError):
-        spec = read_result(store, load_artifact(store, result)).spec
-        if records.exists(store, SpecPaths(spec).seal):
+        spec = read_result(load_artifact(store, result)).spec
+        if is_sealed(store, spec):
             return Located(spec, SpecPaths(spec).seal, result)
     raise BadInputError(f"{ref} is neither a spec nor a signed result", hint="`artstore verify` checks any artifact.")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from artifactstore import records
 from artifactstore.approval.keys import PublicKey
+from artifactstore.store import records
 from artifactstore.store.core import ArtifactStore
 from manifests.errors import BadInputError, NotApprovedError
 from manifests.trust import Role, TrustChange

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from artifactstore.approval.keys import PublicKey
 from artifactstore.approval.offers import approval_behind, read_provenance
-from artifactstore.approval.results import Located, locate_result, read_result
+from artifactstore.approval.results import Located, locate_result
 from artifactstore.approval.signing import SignedApproval, SignedProvenance
 from artifactstore.approval.trust import Trust
 from artifactstore.audit.findings import Audit, Input, Signer, Status, Step
 from artifactstore.audit.inputs import check_inputs, hash_artifacts, held_out_step, inputs_step, lineage_step
 from artifactstore.store.catalogue import load_artifact
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.specs import load_spec
+from artifactstore.store.specs import load_spec, read_result
 from artifactstore.text import count, duration, size
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, IntegrityError
@@ -87,7 +87,7 @@ def _result(store: ArtifactStore, digest: Digest, located: Located, signed: Sign
     artifact = load_artifact(store, digest)
     if hash_artifacts(store, {"the result": artifact}):
         raise IntegrityError(f"The files of {short(digest)} are not in this store")
-    result = read_result(store, artifact)
+    result = read_result(artifact)
     if result.spec != located.spec:
         raise IntegrityError(f"It is that of spec {short(result.spec)}, not of {short(located.spec)}")
     if signed and result.environment != signed.provenance.build_definition.internal_parameters.environment:

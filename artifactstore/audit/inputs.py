@@ -7,10 +7,9 @@ from contextlib import suppress
 from artifactstore.approval.exposure import held_out_finding, times_evaluated
 from artifactstore.audit.findings import Input, Step
 from artifactstore.store.artifact import Artifact
-from artifactstore.store.blobs import fault_of
+from artifactstore.store.blobs import faults_of
 from artifactstore.store.catalogue import find_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.hashing import spread
 from artifactstore.text import count, size
 from manifests.digest import Digest, short
 from manifests.errors import IntegrityError
@@ -21,13 +20,12 @@ from manifests.spec import Slice, Spec
 def hash_artifacts(store: ArtifactStore, artifacts: Mapping[str, Artifact]) -> set[Digest]:
     """Hash every file in full, past any cache. Returns the artifacts that were pulled without theirs."""
     sizes = {entry.digest: entry.size for artifact in artifacts.values() for entry in artifact.manifest.files}
-    found = spread("Hashing", list(sizes), sizes.__getitem__, lambda blob, advance: fault_of(store, blob, advance))
-    faults, only_named = dict(zip(sizes, found, strict=True)), set()
+    faults, only_named = faults_of(store, "Hashing", sizes), set()
     for label, artifact in artifacts.items():
         for entry in artifact.manifest.files:
-            if faults[entry.digest] == "missing" and artifact.only_named:
+            if faults.get(entry.digest) == "missing" and artifact.only_named:
                 only_named.add(artifact.digest)
-            elif fault := faults[entry.digest]:
+            elif fault := faults.get(entry.digest):
                 raise IntegrityError(f"{entry.path} of {label} is {fault}")
     return only_named
 

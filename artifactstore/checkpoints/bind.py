@@ -16,7 +16,7 @@ from artifactstore.checkpoints.standard import Extras, Standard, Standardiser
 from artifactstore.checkpoints.trained_on import TrainingData
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
-from manifests.errors import BadInputError, suggest
+from manifests.errors import BadInputError, about, suggest
 from manifests.spec import Loader, Model, Weights
 
 
@@ -26,14 +26,14 @@ def bind_models(
     """Store and check every model, in the recipe's order and with globs expanded."""
     recipes = expand(models, folder)
     for name, recipe in recipes.items():
-        with layout.about(f"Model `{name}`"):
+        with about(f"Model `{name}`"):
             _require_coherent(recipe, recipes, folder)
     binder = _Binder(store, recipes, folder, evidence)
     bound: dict[str, Model] = {}
     with store.writing():
         # Bases go first, so that an error in one is reported under its own name.
         for name in sorted(recipes, key=lambda name: recipes[name].adapter is not None):
-            with layout.about(f"Model `{name}`"):
+            with about(f"Model `{name}`"):
                 bound[name] = binder.model(name)
     return [bound[name] for name in recipes]
 

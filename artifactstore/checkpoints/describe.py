@@ -12,8 +12,9 @@ from typing import Any
 
 from artifactstore.checkpoints import layout
 from artifactstore.checkpoints.header import Tensor, read_header, require_not_pointer
+from artifactstore.checkpoints.layout import Files
 from manifests.artifact import Kind
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _BUFFER = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask)$")
@@ -23,16 +24,16 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MODEL_SUFFIXES = (*layout.WEIGHT_SUFFIXES, ".json")
 
 
-def describe(files: Mapping[str, Path]) -> tuple[Kind, dict[str, Any]]:
+def describe(files: Files) -> tuple[Kind, dict[str, Any]]:
     """The kind and facts of the files at the top. Models in folders below are only checked for being whole."""
-    folders: defaultdict[str, dict[str, Path]] = defaultdict(dict)
+    folders: defaultdict[str, dict[str, Path | str]] = defaultdict(dict)
     for path, file in files.items():
         if path.endswith(_MODEL_SUFFIXES):
             folder, _, name = path.rpartition("/")
             folders[folder][name] = file
     top = folders.pop("", {})
     for folder, inner in folders.items():
-        with layout.about(f"In {folder}"):
+        with about(f"In {folder}"):
             read_tensors(inner, _weights(inner))
 
     lone = len(files) == 1
@@ -48,18 +49,18 @@ def describe(files: Mapping[str, Path]) -> tuple[Kind, dict[str, Any]]:
     return "checkpoint", _architecture(config) | _weight_facts(tensors, config.get("tie_word_embeddings") is not False)
 
 
-def read_tensors(files: Mapping[str, Path], weights: Sequence[str]) -> dict[str, Tensor]:
+def read_tensors(files: Files, weights: Sequence[str]) -> dict[str, Tensor]:
     """The tensors in the safetensors among `weights`, once each of those files is known to be whole."""
     tensors: dict[str, Tensor] = {}
     for name in weights:
         if name.endswith(layout.SAFETENSORS):
-            tensors |= read_header(files[name], name)
+            tensors |= read_header(Path(files[name]), name)
         else:
-            require_not_pointer(files[name], name)
+            require_not_pointer(Path(files[name]), name)
     return tensors
 
 
-def whole_set(files: Mapping[str, Path], weights: Sequence[str]) -> list[str]:
+def whole_set(files: Files, weights: Sequence[str]) -> list[str]:
     """`weights` without shards that an earlier save left behind. A missing shard is refused."""
     indexes = [name for name in weights if name.endswith(layout.INDEX)]
     shards = _indexed_shards(files, indexes[0]) if indexes else _numbered_shards(weights)
@@ -81,13 +82,13 @@ def _is_weights(name: str) -> bool:
     return name.endswith((layout.SAFETENSORS, *layout.TORCH_SUFFIXES)) or name == "pytorch_model.bin"
 
 
-def _weights(files: Mapping[str, Path]) -> list[str]:
+def _weights(files: Files) -> list[str]:
     """A clone of a Hub repository may hold pointers for the formats that it does not use, so one format is judged."""
     standard = whole_set(files, layout.adapter_weights(files)) + whole_set(files, layout.checkpoint_weights(files))
     return standard or whole_set(files, [name for name in files if _is_weights(name)])
 
 
-def _indexed_shards(files: Mapping[str, Path], index: str) -> set[str]:
+def _indexed_shards(files: Files, index: str) -> set[str]:
     weight_map = layout.read_json(files, index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise BadInputError(f"{index} lists no tensors under weight_map", hint="Save the model again.")

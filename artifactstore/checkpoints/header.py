@@ -3,7 +3,6 @@
 A header is returned only when its tensors account for every byte of the file, so a truncated file never gets past it.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from artifactstore.store.hashing import hash_blocks
+from manifests.digest import Digest
 from manifests.errors import BadInputError
 
 _LENGTH_BYTES = 8
@@ -40,12 +41,8 @@ class Tensor:
             for position in range(self.start, self.stop, size):
                 yield stream.read(min(size, self.stop - position))
 
-    def checksum(self) -> bytes:
-        """A hash of the tensor's bytes, read in bounded memory."""
-        hasher = hashlib.sha256()
-        for block in self.blocks():
-            hasher.update(block)
-        return hasher.digest()
+    def checksum(self) -> Digest:
+        return hash_blocks(self.blocks())
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from manifests.errors import ArtstoreError, BadInputError
+from manifests.errors import BadInputError
+
+Files = Mapping[str, Path | str]  # where each lies, by its name in the model
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -54,13 +55,13 @@ def tokenizer_files(names: Collection[str]) -> list[str]:
     return [name for name in names if _TOKENIZER.fullmatch(name)]
 
 
-def read_json(files: Mapping[str, Path], name: str) -> dict[str, Any]:
+def read_json(files: Files, name: str) -> dict[str, Any]:
     """A model's JSON file, or nothing if it has none of that name."""
     if name not in files:
         return {}
     try:
         # The standard library, as in transformers, since some configurations hold `Infinity`.
-        value = json.loads(files[name].read_bytes())
+        value = json.loads(Path(files[name]).read_bytes())
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{name} is not valid JSON: {error}", hint="Mend it, or save it again.") from None
     if not isinstance(value, dict):
@@ -68,17 +69,13 @@ def read_json(files: Mapping[str, Path], name: str) -> dict[str, Any]:
     return value
 
 
+def json_in(folder: Path, name: str = CONFIG) -> dict[str, Any]:
+    """The same for a model that is laid out in a folder."""
+    return read_json({name: folder / name}, name) if (folder / name).exists() else {}
+
+
 def to_json(value: object) -> bytes:
     return json.dumps(value, indent=2, sort_keys=True, default=str).encode() + b"\n"
-
-
-@contextmanager
-def about(subject: str) -> Iterator[None]:
-    """Say which of several models or folders an error is about."""
-    try:
-        yield
-    except ArtstoreError as error:
-        raise type(error)(f"{subject}: {error.message}", error.hint) from None
 
 
 def _first_form(names: Collection[str], forms: tuple[tuple[str, str], ...]) -> list[str]:

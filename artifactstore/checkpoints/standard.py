@@ -18,9 +18,10 @@ from artifactstore.checkpoints.evidence import recorded_hashes
 from artifactstore.checkpoints.finding import checked_files, json_entry
 from artifactstore.checkpoints.header import Tensor
 from artifactstore.store.artifact import Artifact
+from artifactstore.store.cache import Cache
 from artifactstore.store.core import ArtifactStore
 from manifests.artifact import Entry, Kind
-from manifests.digest import Digest, digest_of, to_hex
+from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError, IntegrityError
 
 _CONVERTER = 1  # goes up when the same input would convert to other bytes
@@ -51,6 +52,10 @@ class _Conversion(msgspec.Struct, frozen=True):
     artifact: Digest
     parameters: int
     recorded: dict[str, str]
+
+
+# In the cache, and not in a note, since a pulled note could name anyone's weights.
+_CONVERSIONS = Cache("conversions", _Conversion)
 
 
 class Standardiser:
@@ -103,16 +108,13 @@ class Standardiser:
     def _converted(
         self, original: Artifact, kind: Kind, weights: Sequence[str], config: Mapping[str, Any], as_saved: bool
     ) -> _Conversion:
-        # Remembered in the cache, and not in a note, since a pulled note could name anyone's weights.
         key = digest_of(layout.to_json([_CONVERTER, original.digest, config, as_saved]))
-        memo = f"cache/conversions/{to_hex(key)}.json"
-        # Converting again gives the same bytes, and so mends a damaged copy.
-        with suppress(OSError, msgspec.DecodeError, BadInputError, IntegrityError):
-            earlier = msgspec.json.decode((self._store.root / memo).read_bytes(), type=_Conversion)
-            checked_files(self._store, self._store.resolve(earlier.artifact))
-            return earlier
+        if earlier := _CONVERSIONS.recall(self._store, key):
+            with suppress(BadInputError, IntegrityError):  # converting again gives the same bytes, and so mends them
+                checked_files(self._store, self._store.resolve(earlier.artifact))
+                return earlier
         conversion = self._convert(original, kind, weights, config, as_saved)
-        self._store.publish({memo: msgspec.json.encode(conversion)})
+        _CONVERSIONS.remember(self._store, {key: conversion})
         return conversion
 
     def _convert(

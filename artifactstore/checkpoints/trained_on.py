@@ -13,7 +13,7 @@ from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
 from manifests.digest import Digest
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class TrainingData:
 
     def _named(self, source: str) -> Digest:
         if source not in self._declared:
-            with layout.about("trained_on"):
+            with about("trained_on"):
                 self._declared[source] = training_slice(self._store, source, self._folder)
         return self._declared[source]
 

@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Self, get_args
 
-from artifactstore import records
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.offers import SignedCell, approval_behind, offers_of, read_envelope, read_provenance
-from artifactstore.approval.results import locate_result, read_result
+from artifactstore.approval.results import locate_result
 from artifactstore.hub import layout
 from artifactstore.hub.layout import NameRecord, RecordKind, RecordPath
 from artifactstore.hub.parcel import Parcel
-from artifactstore.store import names
+from artifactstore.store import names, records
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.graph import Graph
 from artifactstore.store.spec_layout import CHUNKS, SpecPaths, chunk_folder
-from artifactstore.store.specs import identify, load_spec
+from artifactstore.store.specs import identify, is_sealed, load_spec, read_result
 from manifests.codec import encode
 from manifests.digest import Digest, digest_of, short, to_hex
 from manifests.errors import BadInputError, IntegrityError
@@ -112,7 +111,7 @@ class Cargo:
             self._add_spec(spec)
             for path in offers_of(self.store, spec, "result"):
                 self._add_result(spec, path)
-            if records.exists(self.store, SpecPaths(spec).seal):
+            if is_sealed(self.store, spec):
                 self._add_result(spec, SpecPaths(spec).seal)
             else:
                 self._add_cells(spec, key)
@@ -138,7 +137,7 @@ class Cargo:
     def _add_result(self, spec: Digest, path: str) -> Digest:
         signed = read_provenance(self.store, spec, path)
         approval, artifact = approval_behind(self.store, signed), load_artifact(self.store, signed.result)
-        if read_result(self.store, artifact).contains_inputs and not self._with_inputs:
+        if read_result(artifact).contains_inputs and not self._with_inputs:
             raise BadInputError(
                 f"The result {short(artifact.digest)} holds input text or token ids",
                 hint="If they may leave this machine, add --with-inputs.",

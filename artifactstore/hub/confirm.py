@@ -4,19 +4,18 @@ A file counts only by a hash that the server derived itself, or by being read ba
 merely its uploader's word, so it can refute a file but never confirm one.
 """
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from artifactstore.hub import known
-from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hash_of
+from artifactstore.hub.hashes import KNOWN, RemoteFile, can_hash_xet, git_id, xet_hash_of
 from artifactstore.hub.parcel import Parcel, size_of
 from artifactstore.hub.remote import Remote
 from artifactstore.hub.threads import side_by_side
 from artifactstore.progress import Advance, track
 from artifactstore.store.core import ArtifactStore
-from manifests.digest import Digest, from_hex
+from artifactstore.store.hashing import hash_blocks
+from manifests.digest import Digest
 from manifests.errors import IntegrityError
 
 Method = Literal["git blob id", "Xet hash", "read back"]
@@ -58,7 +57,7 @@ class Confirmer:
             side_by_side(lambda pair: self._compare_xet_hash(*pair, advance), left["Xet hash"])
             side_by_side(lambda pair: self._read_back(commit, *pair, advance), left["read back"])
         large = (pair for pair in pairs if methods[pair[1]] == "Xet hash" and pair[0].size >= WORTH_REMEMBERING)
-        known.remember(self._store, {str(file.xet_hash): parcel.digest for parcel, file in large})
+        KNOWN.remember(self._store, {str(file.xet_hash): parcel.digest for parcel, file in large})
 
     def _method(self, parcel: Parcel, file: RemoteFile) -> Method:
         if self._deep:
@@ -73,18 +72,14 @@ class Confirmer:
         advance(parcel.size)
 
     def _compare_xet_hash(self, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
-        if known.recall(self._store, str(file.xet_hash)) != parcel.digest:
+        if KNOWN.recall(self._store, str(file.xet_hash)) != parcel.digest:
             parcel.require_intact()
             if xet_hash_of(str(parcel.source)) != file.xet_hash:
                 raise self._differs(parcel, "its Xet hash")
         advance(parcel.size)
 
     def _read_back(self, commit: str, parcel: Parcel, file: RemoteFile, advance: Advance) -> None:
-        hasher = hashlib.sha256()
-        for piece in self._remote.read(commit, file):
-            hasher.update(piece)
-            advance(len(piece))
-        if from_hex(hasher.hexdigest()) != parcel.digest:
+        if hash_blocks(self._remote.read(commit, file), advance) != parcel.digest:
             raise self._differs(parcel, "what was read back")
 
     def _differs(self, parcel: Parcel, evidence: str) -> IntegrityError:

@@ -1,14 +1,15 @@
-"""Files from the Hub into blobs. Each is checked in a scratch folder, before it enters the store."""
+"""Files from the Hub into blobs. Each is checked while it is staged, before it enters the store."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from artifactstore.hub.hashes import RemoteFile
 from artifactstore.hub.threads import side_by_side
-from artifactstore.progress import Advance, track
+from artifactstore.progress import track
+from artifactstore.store.blobs import publish_blobs
 from artifactstore.store.core import ArtifactStore
-from manifests.digest import Digest, from_hex
+from artifactstore.store.streams import stage_stream
+from manifests.digest import Digest
 from manifests.errors import IntegrityError
 
 # What has arrived is stored this often, so that a download that is cut off goes on from there.
@@ -20,24 +21,25 @@ IsRight = Callable[[RemoteFile, Path, Digest], bool]
 
 
 def download(store: ArtifactStore, files: Sequence[RemoteFile], sources: Sources, is_right: IsRight) -> list[Digest]:
-    """Store each file from the first of its sources that gives the right bytes. This needs `writing`."""
+    """Store each file from the first of its sources that gives the right bytes."""
 
-    def receive(file: RemoteFile) -> Path:
-        target = scratch / hashlib.sha256(file.path.encode()).hexdigest()
+    def receive(file: RemoteFile) -> tuple[Digest, str]:
         for pieces in sources(file):
-            if is_right(file, target, _write(pieces, target, advance)):
-                return target
+            digest, staged = stage_stream(store.disk, staging, pieces, advance)
+            if is_right(file, Path(staged), digest):
+                return digest, staged
         raise IntegrityError(
             f"{file.path} on the Hub does not match its hash",
             hint="It was not stored. Try again; if it fails again, the Hub's copy is damaged or was changed.",
         )
 
-    digests: dict[str, Digest] = {}
-    with store.scratch() as scratch, track("Downloading", sum(file.size for file in files), "bytes") as advance:
+    digests: list[Digest] = []
+    with store.writing() as staging, track("Downloading", sum(file.size for file in files), "bytes") as advance:
         for batch in _rounds(files):
-            received = dict(zip((file.path for file in batch), side_by_side(receive, batch), strict=True))
-            digests |= {entry.path: entry.digest for entry in store.absorb(received)}
-    return [digests[file.path] for file in files]
+            received = side_by_side(receive, batch)
+            publish_blobs(store, staging, dict(received))
+            digests += [digest for digest, _ in received]
+    return digests
 
 
 def _rounds(files: Sequence[RemoteFile]) -> Iterator[list[RemoteFile]]:
@@ -48,13 +50,3 @@ def _rounds(files: Sequence[RemoteFile]) -> Iterator[list[RemoteFile]]:
         if len(batch) == FILES_A_ROUND or size >= BYTES_A_ROUND or number == len(files):
             yield batch
             batch, size = [], 0
-
-
-def _write(pieces: Iterable[bytes], target: Path, advance: Advance) -> Digest:
-    hasher = hashlib.sha256()
-    with target.open("wb") as file:
-        for piece in pieces:
-            file.write(piece)
-            hasher.update(piece)
-            advance(len(piece))
-    return from_hex(hasher.hexdigest())

@@ -5,18 +5,17 @@ A file that the store already holds is not downloaded, and one in the Hub client
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from artifactstore.hub import known
 from artifactstore.hub.address import Address
 from artifactstore.hub.download import download
-from artifactstore.hub.hashes import RemoteFile, can_hash_xet, git_id, xet_hash_of
+from artifactstore.hub.hashes import KNOWN, RemoteFile, can_hash_xet, git_id, xet_hash_of
 from artifactstore.hub.listing import list_files_once
 from artifactstore.hub.remote import Remote
 from artifactstore.store.core import ArtifactStore
+from artifactstore.store.disk import blocks_of
 from artifactstore.store.scan import Select
 from manifests.artifact import Entry
 from manifests.digest import Digest
@@ -42,19 +41,19 @@ def fetch(store: ArtifactStore, source: str, select: Select | None = None) -> Fe
     def sources(file: RemoteFile) -> Iterator[Iterable[bytes]]:
         if (cached := _in_client_cache(pinned, file)).is_file():
             with cached.open("rb") as content:
-                yield iter(partial(content.read, 2**20), b"")
+                yield blocks_of(content.fileno())
         yield remote.read(pinned.revision, file)
 
     files = [listed[path] for path in paths]
     digests = {file: digest for file in files if (digest := _stored_as(store, file))}
     missing = [file for file in files if file not in digests]
     digests.update(zip(missing, download(store, missing, sources, _matches_hub), strict=True))
-    known.remember(store, {file.xet_hash or file.oid: digests[file] for file in missing if not file.declared})
+    KNOWN.remember(store, {file.xet_hash or file.oid: digests[file] for file in missing if not file.declared})
     return Fetched([Entry(path, listed[path].size, digests[listed[path]]) for path in paths], str(pinned))
 
 
 def _stored_as(store: ArtifactStore, file: RemoteFile) -> Digest | None:
-    digest = file.declared or known.recall(store, file.xet_hash or file.oid)
+    digest = file.declared or KNOWN.recall(store, file.xet_hash or file.oid)
     return digest if digest and store.has_blob(digest) else None
 
 

@@ -9,9 +9,13 @@ from typing import Annotated
 import msgspec
 from huggingface_hub import constants
 
+from artifactstore.store.cache import Cache
 from manifests.digest import Digest, from_hex
 
-# These become file names in the cache, so decoding checks their form. A gated repo shows stars instead.
+# The digest that a hash of the Hub's stands for, noted once both were taken from the same bytes.
+KNOWN = Cache("hub-hashes", Digest)
+
+# These name files in the client's cache, so decoding checks their form. A gated repo shows stars instead.
 Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f*]{40,64}\Z")]
 
 

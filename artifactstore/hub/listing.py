@@ -1,20 +1,18 @@
 """Which files an address means: one file, a folder or a glob, at one commit."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from artifactstore import records
 from artifactstore.hub.address import Address
 from artifactstore.hub.hashes import RemoteFile
-from artifactstore.hub.known import CACHE
 from artifactstore.hub.remote import Remote
 from artifactstore.hub.retries import NotOnHubError
 from artifactstore.sources import has_wildcard
+from artifactstore.store.cache import Cache
 from artifactstore.store.core import ArtifactStore
-from manifests.codec import fingerprint
-from manifests.digest import to_hex
-from manifests.errors import IntegrityError, suggest
+from manifests.errors import suggest
+
+_LISTINGS = Cache("hub-listings", dict[str, RemoteFile])
 
 
 def list_files(remote: Remote, pinned: Address) -> dict[str, RemoteFile]:
@@ -28,12 +26,8 @@ def list_files(remote: Remote, pinned: Address) -> dict[str, RemoteFile]:
 
 def list_files_once(store: ArtifactStore, remote: Remote, pinned: Address) -> dict[str, RemoteFile]:
     """A commit never changes, so a pinned address that was added before needs no network."""
-    cached = f"{CACHE}/listings/{to_hex(fingerprint(str(pinned)))}"
-    with suppress(IntegrityError):
-        if files := records.read(store, cached, dict[str, RemoteFile]):
-            return files
-    files = list_files(remote, pinned)
-    records.create(store, cached, files, flush=False)
+    if not (files := _LISTINGS.recall(store, str(pinned))):
+        _LISTINGS.remember(store, {str(pinned): (files := list_files(remote, pinned))})
     return files
 
 

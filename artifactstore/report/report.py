@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from artifactstore.approval.results import read_result
 from artifactstore.audit.findings import Audit
 from artifactstore.report.excerpts import Excerpt, read_excerpts
 from artifactstore.report.files import write_report
 from artifactstore.report.markdown import markdown_of
 from artifactstore.store.catalogue import load_artifact
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.specs import load_spec
+from artifactstore.store.specs import load_spec, read_result
 from manifests.result import Result
 from manifests.spec import Spec
 
@@ -46,5 +45,5 @@ class Report:
 def make_report(store: ArtifactStore, audit: Audit, *, text: bool) -> Report:
     audit.require_passed()
     assert audit.result
-    spec, result = load_spec(store, audit.spec).spec, read_result(store, load_artifact(store, audit.result))
+    spec, result = load_spec(store, audit.spec).spec, read_result(load_artifact(store, audit.result))
     return Report(spec, result, audit, read_excerpts(store, spec, result) if text else None)

@@ -10,10 +10,10 @@ import socket
 import time
 from contextlib import suppress
 
-from artifactstore import records
 from artifactstore.approval.signing import timestamp
+from artifactstore.store import records
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.leases import has_exited, this_machine
+from artifactstore.store.machine import has_exited, this_machine
 from artifactstore.store.spec_layout import RunPaths, SpecPaths
 from manifests.digest import Digest
 from manifests.run import Attempt, Ending, Outcome

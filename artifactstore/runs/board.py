@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.runs.attempts import Attempts
 from artifactstore.runs.chunks import Chunks
 from artifactstore.runs.claims import Claims
 from artifactstore.runs.failures import Failures
+from artifactstore.store import records
 from manifests.digest import Digest, to_hex
 from manifests.run import Environment, Failure
 from manifests.spec import Cell

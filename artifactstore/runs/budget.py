@@ -3,8 +3,8 @@
 Each ticket can be created once, so any number of workers and restarts together never spend more than the budget.
 """
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
+from artifactstore.store import records
 from manifests.run import Ticket
 
 TICKETS = 200  # so that a restart forfeits about half a per cent of the budget

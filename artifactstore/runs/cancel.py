@@ -1,9 +1,9 @@
 """Cancelling a spec stops its workers on every machine, and keeps them away until `eval SPEC` resumes it."""
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec, latest_approval
+from artifactstore.store import records
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.spec_layout import SpecPaths
+from artifactstore.store.specs import is_sealed
 from manifests.codec import Record
 from manifests.digest import short
 from manifests.errors import BadInputError
@@ -12,7 +12,7 @@ from manifests.spec import SpecDocument
 
 def cancel(store: ArtifactStore, document: SpecDocument) -> ApprovedSpec:
     approved = latest_approval(store, document)
-    if approved is None or records.exists(store, SpecPaths(document.digest).seal):
+    if approved is None or is_sealed(store, document.digest):
         raise BadInputError(f"Spec {short(document.digest)} is neither queued nor running", "See `artstore status`.")
     _switch(approved, cancelled=True)
     return approved

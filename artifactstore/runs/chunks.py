@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from artifactstore import records
+from artifactstore.store import records
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.spec_layout import chunk_folder
 from manifests.codec import fingerprint

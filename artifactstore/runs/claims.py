@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.runs.attempts import Attempts
+from artifactstore.store import records
 
 
 class Claims:

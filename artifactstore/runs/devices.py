@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from artifactstore.store.machine import cores
 from artifactstore.text import count
 from manifests.errors import ArtstoreError, BadInputError
 from manifests.spec import Limits
@@ -62,8 +63,7 @@ def choose_devices(request: DeviceRequest, limits: Limits) -> list[Device]:
 def _cpu_jobs(jobs: int) -> list[Device]:
     variables = {"CUDA_VISIBLE_DEVICES": ""}
     if jobs > 1:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        variables["OMP_NUM_THREADS"] = str(max(1, cores // jobs))
+        variables["OMP_NUM_THREADS"] = str(max(1, cores() // jobs))
     memory = psutil.virtual_memory().available // jobs
     return [Device("cpu", f"cpu ({platform.machine()})", memory, variables)] * jobs
 

@@ -2,8 +2,8 @@
 
 import re
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
+from artifactstore.store import records
 from manifests.run import Failure
 
 _VARYING = re.compile(r"0x[0-9a-f]+|\S*/\S+")  # addresses and paths

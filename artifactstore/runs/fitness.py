@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.runs.board import Board, pinned_board
 from artifactstore.runs.devices import Device
+from artifactstore.store import records
 from artifactstore.text import size
 from manifests.digest import short
 from manifests.errors import ArtstoreError

@@ -9,10 +9,10 @@ from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.prepared import newest_specs
 from artifactstore.runs.cancel import is_cancelled
 from artifactstore.runs.devices import DeviceRequest
-from artifactstore.runs.seal import SealedResult, is_sealed
+from artifactstore.runs.seal import SealedResult
 from artifactstore.runs.supervisor import evaluate
 from artifactstore.store.core import ArtifactStore
-from artifactstore.store.specs import load_spec, stored_specs
+from artifactstore.store.specs import is_sealed, load_spec, stored_specs
 from manifests.digest import Digest
 from manifests.errors import ArtstoreError, NotApprovedError
 from manifests.spec import SpecDocument

@@ -3,21 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
-from artifactstore import records
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.signing import SignedProvenance, sign, timestamp
 from artifactstore.approval.trust import Trust
 from artifactstore.runs.attempts import Attempts, attempts_of
 from artifactstore.runs.board import Board
+from artifactstore.store import records
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.spec_layout import SpecPaths
+from artifactstore.store.specs import read_result
 from manifests import attestation as slsa
-from manifests.codec import decode
 from manifests.digest import Digest, short
 from manifests.errors import GateError, IntegrityError
 from manifests.references import references
-from manifests.result import RESULT_FILE, Result
+from manifests.result import Result
 from manifests.run import Attempt, Draft
 
 
@@ -47,10 +47,6 @@ def seal(board: Board, key: SigningKey) -> None:
         records.create(approved.store, SpecPaths(approved.document.digest).seal, envelope)
 
 
-def is_sealed(store: ArtifactStore, spec: Digest) -> bool:
-    return records.exists(store, SpecPaths(spec).seal)
-
-
 def read_sealed(store: ArtifactStore, spec: Digest) -> SealedResult | None:
     envelope = records.read(store, SpecPaths(spec).seal, slsa.Envelope)
     if envelope is None:
@@ -62,8 +58,7 @@ def read_sealed(store: ArtifactStore, spec: Digest) -> SealedResult | None:
             hint=f"See `artstore audit {short(spec)}`.",
         )
     artifact = store.resolve(signed.result)
-    with artifact.open(RESULT_FILE) as file:
-        return SealedResult(artifact, decode(file.read(), Result, RESULT_FILE))
+    return SealedResult(artifact, read_result(artifact))
 
 
 def _provenance(board: Board, key: SigningKey) -> slsa.Provenance:

@@ -8,10 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from artifactstore import records
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.runs.budget import Budget
 from artifactstore.runs.cancel import resume
+from artifactstore.store import records
 from manifests.digest import short
 from manifests.errors import ArtstoreError, BadInputError, DeadlineError
 from manifests.run import Job

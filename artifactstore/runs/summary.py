@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from artifactstore import records
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.runs.board import Board, CellState, Snapshot
 from artifactstore.runs.gate import judge
+from artifactstore.store import records
 from manifests.codec import decode
 from manifests.result import RESULT_FILE, CellResult, Result
 from manifests.run import Draft

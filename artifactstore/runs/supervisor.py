@@ -15,8 +15,9 @@ from artifactstore.runs.crew import Crew, Shift
 from artifactstore.runs.devices import DeviceRequest, choose_devices
 from artifactstore.runs.fitness import join
 from artifactstore.runs.registry import require_approved_source
-from artifactstore.runs.seal import SealedResult, is_sealed, read_sealed, seal
+from artifactstore.runs.seal import SealedResult, read_sealed, seal
 from artifactstore.store.core import ArtifactStore
+from artifactstore.store.specs import is_sealed
 from artifactstore.text import count, duration
 from manifests.digest import short
 from manifests.errors import ArtstoreError, CancelledError, DeadlineError, with_exit_code

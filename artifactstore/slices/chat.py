@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from artifactstore.checkpoints.layout import json_in
 from artifactstore.plugin import ModelFiles
-from artifactstore.slices.tokenizer import Tokenizer, read_json
+from artifactstore.slices.tokenizer import Tokenizer
 from manifests.errors import BadInputError
 
 Messages = Sequence[dict[str, Any]]
@@ -117,10 +118,10 @@ def choose_template(models: Sequence[ModelFiles], setting: str | None, folder: P
 def template_in(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return _read_template(folder / "chat_template.jinja")
-    saved = read_json(folder / "tokenizer_config.json").get("chat_template")
+    saved = json_in(folder, "tokenizer_config.json").get("chat_template")
     if isinstance(saved, list):
         saved = next((entry["template"] for entry in saved if entry["name"] == "default"), None)
-    return saved or read_json(folder / "chat_template.json").get("chat_template")
+    return saved or json_in(folder, "chat_template.json").get("chat_template")
 
 
 def _read_template(file: Path) -> str:

@@ -12,7 +12,7 @@ from artifactstore.slices.sampled import Sampled, row_id
 from artifactstore.slices.stored import read_rows, unanswered
 from artifactstore.slices.template import Template
 from artifactstore.slices.verdicts import Verdict
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 from manifests.rows import Row
 from manifests.samples import ORIGIN, Retry, Sample, origin_of
 
@@ -74,10 +74,8 @@ def _prompt(template: Template, first: Row, sample: Sample, verdict: Verdict) ->
     values = sample.columns | verdict.columns | prompt_variable(first)
     values |= {"id": sample.id, "sample": sample.sample, "round": sample.round + 1, "feedback": verdict.feedback}
     values |= {"finish_reason": sample.finish_reason} | ({} if sample.text is None else {"completion": sample.text})
-    try:
+    with about(f"Sample {sample.sample} of id {sample.id!r:.80}"):
         return template.render(values)
-    except BadInputError as error:
-        raise BadInputError(f"Sample {sample.sample} of id {sample.id!r:.80}: {error.message}", error.hint) from None
 
 
 def _corrected(first: Row, asked: Row, sample: Sample, prompt: str, *, history: bool) -> Row:

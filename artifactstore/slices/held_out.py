@@ -19,7 +19,7 @@ from artifactstore.slices.table import TokenRow, from_table
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
 from manifests.digest import Digest, short
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 from manifests.rows import Row
 from manifests.spec import HeldOut
 
@@ -71,7 +71,8 @@ def rows_with_shared_runs(
         ours.sort()
         found = np.zeros(len(ours), bool)
         for digest, batch in _training_batches(store, training):
-            rows = _encoded(encoder, digest, batch)
+            with about(f"Training slice {short(digest)}"):
+                rows = [row for row in encoder.encode(batch) if isinstance(row, TokenRow)]
             theirs = np.sort(_run_hashes([row.tokens for row in rows])[0])  # sorted, a search stays in the cache
             places = np.searchsorted(ours, theirs).clip(max=len(ours) - 1)
             found[places[ours[places] == theirs]] = True
@@ -99,13 +100,6 @@ def _training_batches(store: ArtifactStore, training: Sequence[Digest]) -> Itera
             for batch in read_batches(artifact):
                 yield digest, batch
                 advance(len(batch))
-
-
-def _encoded(encoder: Encoder, digest: Digest, batch: Batch) -> list[TokenRow]:
-    try:
-        return [row for row in encoder.encode(batch) if isinstance(row, TokenRow)]
-    except BadInputError as error:
-        raise BadInputError(f"Training slice {short(digest)}: {error.message}", error.hint) from None
 
 
 def _scored_runs(table: pa.Table) -> Iterator[list[tuple[Hashes, npt.NDArray[np.int32]]]]:

@@ -19,7 +19,7 @@ from artifactstore.slices.stored import read_batches, read_rows
 from artifactstore.slices.table import SCHEMA, TABLE_FILE, TokenRow, map_table, to_table
 from artifactstore.store.core import ArtifactStore
 from manifests.digest import Digest
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 from manifests.rows import Row
 from manifests.spec import Slice, Tokens
 
@@ -40,11 +40,8 @@ class Tally:
 def encode_slice(store: ArtifactStore, piece: Slice, encoder: Encoder, tally: Tally) -> Iterator[list[TokenRow]]:
     with track(f"Tokenising {piece.name}", piece.rows, "rows") as advance:
         for batch in read_batches(store.resolve(piece.artifact)):
-            try:
-                with _collector_paused():
-                    encoded = list(encoder.encode(batch))
-            except BadInputError as error:
-                raise BadInputError(f"Slice {piece.name}: {error.message}", error.hint) from None
+            with about(f"Slice {piece.name}"), _collector_paused():
+                encoded = list(encoder.encode(batch))
             rows = [row for row in encoded if not isinstance(row, str)]
             tally.left_out.update(reason for reason in encoded if isinstance(reason, str))
             tally.lengths.update(len(row.tokens) for row in rows)

@@ -6,7 +6,7 @@ What is kept is the number of sequences of each length, from which every other f
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import accumulate as running_totals
 from pathlib import Path
@@ -22,10 +22,11 @@ from artifactstore.slices.stored import read_rows
 from artifactstore.slices.text_encoder import TextEncoder, TextParams
 from artifactstore.slices.tokenizer import Tokenizers
 from artifactstore.store.artifact import Artifact
+from artifactstore.store.cache import Cache
 from artifactstore.store.core import ArtifactStore
 from artifactstore.text import count
 from manifests.codec import fingerprint
-from manifests.digest import short, to_hex
+from manifests.digest import short
 from manifests.errors import BadInputError
 from manifests.spec import Slice
 
@@ -103,6 +104,9 @@ class _Kept(msgspec.Struct):
     left_out: dict[str, int]
 
 
+_TALLIES = Cache("measures", _Kept)
+
+
 def _tally(store: ArtifactStore, piece: Slice, folder: Path | None, name: str) -> Tally:
     first = next(read_rows(store.resolve(piece.artifact)))
     loader = Tokenizers()
@@ -113,9 +117,8 @@ def _tally(store: ArtifactStore, piece: Slice, folder: Path | None, name: str) -
     if first.messages is not None and template is None:
         raise BadInputError(f"{name} has no chat template", hint="Name the tokenizer of a chat model.")
 
-    relative = f"cache/measures/{to_hex(fingerprint([piece.artifact, key, template, version('transformers')]))}.json"
-    with suppress(OSError, msgspec.DecodeError):
-        kept = msgspec.json.decode((store.root / relative).read_bytes(), type=_Kept)
+    asked = fingerprint([piece.artifact, key, template, version("transformers")])
+    if kept := _TALLIES.recall(store, asked):
         return Tally(Counter(kept.lengths), kept.targets, Counter(kept.left_out))
 
     tokenizer = loader.load(folder, folder, name) if folder and first.tokens is None else None
@@ -124,8 +127,7 @@ def _tally(store: ArtifactStore, piece: Slice, folder: Path | None, name: str) -
     tally = Tally()
     for _ in encode_slice(store, piece, encoder, tally):
         pass
-    with suppress(OSError):  # whoever may only read the store can still measure
-        store.publish({relative: msgspec.json.encode(_Kept(tally.lengths, tally.targets, tally.left_out))})
+    _TALLIES.remember(store, {asked: _Kept(tally.lengths, tally.targets, tally.left_out)})
     return tally
 
 

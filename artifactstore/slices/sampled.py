@@ -12,11 +12,10 @@ from artifactstore.slices.files import Finder
 from artifactstore.slices.recipe import RowsRecipe
 from artifactstore.slices.verdicts import Subject, Verdict, Verdicts
 from artifactstore.store.artifact import Artifact
-from artifactstore.store.specs import artifact_or_result, load_spec, read_spec_file
+from artifactstore.store.specs import artifact_or_result, load_spec, read_result, read_spec_file
 from manifests.codec import decode, fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError, suggest
-from manifests.result import RESULT_FILE, Result
 from manifests.rows import Row
 from manifests.samples import ORIGIN, SAMPLES_FILE, SKIPPED_FILE, Answer, Sample, Skip, Slot
 
@@ -46,8 +45,7 @@ class Sampled:
 
     def __init__(self, finder: Finder, artifact: Artifact, recipe: RowsRecipe) -> None:
         self.finder, self._artifact, self._recipe = finder, artifact, recipe
-        with artifact.open(RESULT_FILE) as file:
-            result = decode(file.read(), Result, RESULT_FILE)
+        result = read_result(artifact)
         self.spec = load_spec(finder.store, result.spec).spec
         self.slice = self._choose_slice()
         complete = [cell.model for cell in result.cells if cell.slice == self.slice and cell.status == "complete"]

@@ -15,7 +15,7 @@ from artifactstore.slices.table import TokenRow
 from artifactstore.slices.tokenizer import Tokenizer
 from manifests.codec import fingerprint
 from manifests.digest import Digest
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 from manifests.rows import Row
 
 _WORDS_ONLY = "{% for message in messages %}{{ message.content }}{{ '\\n' }}{% endfor %}"
@@ -85,12 +85,10 @@ class TextEncoder:
 
     def _chat_passages(self, row: Row, messages: Sequence[dict[str, object]]) -> list[Passage]:
         chat = self._chat
-        try:
+        with about(f"row {row.id}"):
             if self._as_prompt(row):
                 return chat.prompt(messages)
             return chat.answers(messages, last_only=self.params.turns == "last")
-        except BadInputError as error:
-            raise BadInputError(f"row {row.id}: {error.message}", error.hint) from None
 
     @cached_property
     def _chat(self) -> ChatTemplate:

@@ -7,11 +7,12 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import pyarrow as pa
 
+from artifactstore.checkpoints.layout import json_in
 from artifactstore.plugin import Inputs, ModelFiles
 from artifactstore.slices.chat import choose_template
 from artifactstore.slices.table import from_table
 from artifactstore.slices.text_encoder import TextEncoder, TextParams
-from artifactstore.slices.tokenizer import Tokenizer, Tokenizers, read_json
+from artifactstore.slices.tokenizer import Tokenizer, Tokenizers
 from manifests.codec import fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError
@@ -87,7 +88,7 @@ def _kind(row: Row) -> str:
 
 def vocabulary_size(model: ModelFiles) -> int:
     """Or 0, if the config of a user's own architecture does not say."""
-    config = read_json(model.checkpoint / "config.json")
+    config = json_in(model.checkpoint)
     return int(config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or 0)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from artifactstore.checkpoints import layout
+from artifactstore.checkpoints.layout import json_in
 from artifactstore.plugin import ModelFiles
 from artifactstore.slices.spans import Encoded, Spans, as_ids, is_whole, overlapping
 from artifactstore.slices.words import WordEncoder, cuts_between_words
@@ -133,18 +133,13 @@ class Tokenizers:
         return self._digests[inode]
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """A model's settings file, which may be absent."""
-    return layout.read_json({file.name: file}, file.name) if file.exists() else {}
-
-
 def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
 def _class_settings(folder: Path) -> dict[str, Any]:
     """The part of a model's config from which transformers picks the tokenizer's class."""
-    config = read_json(folder / "config.json")
+    config = json_in(folder)
     return {key: config[key] for key in ("model_type", "model_name", "tokenizer_class") if key in config}
 
 

@@ -42,10 +42,10 @@ class Between:
     high: Any
 
     def __call__(self, value: Any) -> bool:
-        if value in _UNKNOWN:
-            return False
         found = self.convert(value)
         if found is None:
+            if value in _UNKNOWN:
+                return False
             kind = "a number such as 1234.5" if self.convert is _number else "a date such as 2024-01-31"
             raise BadInputError(
                 f"`{self.column}` is {value!r:.60}, and `where` needs {kind}", hint="Correct the value, or empty it."
@@ -91,6 +91,8 @@ def _equal(choice: Any, value: Any) -> bool:
 
 
 def _number(value: Any) -> float | None:
+    if type(value) is int:
+        return value
     try:
         # Whole numbers stay exact: ids of nineteen digits do not fit in a float.
         return int(value) if str(value).isdecimal() else float(value)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 from artifactstore.store.blobs import blob_file, blob_stamp, broken
-from artifactstore.store.hashing import hash_open
+from artifactstore.store.disk import blocks_of
+from artifactstore.store.hashing import hash_blocks
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry, Kind, Manifest, Note
 from manifests.digest import Digest, short
@@ -59,7 +60,7 @@ class Artifact:
             file = open(blob_file(self.volume, entry.digest), "rb")  # noqa: SIM115 (the caller closes it)
         except FileNotFoundError:
             raise broken(self.volume, entry.digest, path) from None
-        if hash_open(file.fileno()) != entry.digest:
+        if hash_blocks(blocks_of(file.fileno())) != entry.digest:
             file.close()
             raise broken(self.volume, entry.digest, path)
         os.lseek(file.fileno(), 0, os.SEEK_SET)

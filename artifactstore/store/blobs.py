@@ -8,12 +8,13 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from artifactstore.progress import Advance
 from artifactstore.store import hash_cache
 from artifactstore.store.disk import read_file, unique_path
-from artifactstore.store.hash_cache import Stamp, stamp_at
+from artifactstore.store.hash_cache import STAMPS, Stamp, stamp_at
 from artifactstore.store.hashing import hash_file, spread
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry
@@ -50,9 +51,15 @@ def fault_of(volume: Volume, digest: Digest, advance: Advance | None = None) -> 
         return "damaged"
 
 
+def faults_of(volume: Volume, label: str, sizes: Mapping[Digest, int]) -> dict[Digest, str]:
+    """Hash many blobs in full, past any cache, and give the fault of each that has one."""
+    found = spread(label, list(sizes), sizes.__getitem__, partial(fault_of, volume))
+    return {blob: fault for blob, fault in zip(sizes, found, strict=True) if fault}
+
+
 def broken(volume: Volume, digest: Digest, what: str = "A blob") -> IntegrityError:
     """The error for a blob that has just failed a check."""
-    hash_cache.forget(volume)
+    STAMPS.forget(volume)
     fault = "is missing from the store" if blob_stamp(volume, digest) is None else "is damaged in the store"
     return IntegrityError(f"{what} {fault} (blob {short(digest)})", hint=REPAIR_HINT)
 
@@ -120,21 +127,17 @@ def require_sound(volume: Volume, entries: Iterable[Entry], known: Mapping[Stamp
             doubtful[entry.digest] = entry
         if hash_cache.is_settled(stamp, taken):
             stamps[stamp] = entry.digest
-
-    def check(entry: Entry, advance: Advance) -> None:
-        if fault_of(volume, entry.digest, advance):
-            raise broken(volume, entry.digest, entry.path)
-
     if doubtful:
-        spread("Checking", list(doubtful.values()), lambda entry: entry.size, check)
+        for blob in faults_of(volume, "Checking", {blob: entry.size for blob, entry in doubtful.items()}):
+            raise broken(volume, blob, doubtful[blob].path)
     return stamps
 
 
 def require_sound_cached(volume: Volume, topic: Digest, entries: tuple[Entry, ...]) -> dict[Stamp, Digest]:
-    known = hash_cache.recall(volume, topic)
+    known = STAMPS.recall(volume, topic) or {}
     stamps = require_sound(volume, entries, known)
     if stamps != known and hash_cache.is_worth_caching([entry.size for entry in entries]):
-        hash_cache.remember(volume, topic, stamps)
+        STAMPS.remember(volume, {topic: stamps})
     return stamps
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from artifactstore.progress import Advance
 from artifactstore.store.blobs import blob_file, broken
-from artifactstore.store.disk import write_all
-from artifactstore.store.hashing import LARGE, hash_open, spread
+from artifactstore.store.disk import blocks_of, write_all
+from artifactstore.store.hashing import LARGE, hash_blocks, spread
 from artifactstore.store.paths import laid_out
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry, Manifest
@@ -54,9 +54,9 @@ def _copy(volume: Volume, folder: str, entry: Entry, advance: Advance) -> None:
         copy = os.open(f"{folder}/{entry.path}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             if entry.size >= LARGE and _reflink(blob, copy):
-                found = hash_open(copy, advance)
+                found = hash_blocks(blocks_of(copy), advance)
             else:
-                found = hash_open(blob, advance, functools.partial(write_all, copy))
+                found = hash_blocks(blocks_of(blob), advance, functools.partial(write_all, copy))
         finally:
             os.close(copy)
     finally:

@@ -131,19 +131,6 @@ class ArtifactStore(Volume):
         """What a name has meant, from version 1 on."""
         return names.history(self, name)
 
-    def get(self, ref: str, dest: Path | str) -> Path:
-        """Copy an artifact's files, or those of a spec's result, into the new or empty folder `dest`."""
-        return self.to_get(ref)[0].get(dest)
-
-    def to_get(self, ref: str) -> tuple[Artifact, bool]:
-        """The artifact that `get` copies, and whether it is a pulled result that this store has not adopted."""
-        artifact = catalogue.find_artifact(self, identify(self, ref))
-        if artifact and artifact.kind != "result":
-            return artifact, False
-        from artifactstore.approval.results import files_to_get
-
-        return files_to_get(self, ref)
-
     def diff(self, first: str, second: str) -> Difference:
         """Which files differ between two artifacts, and which tensors in their safetensors."""
         from artifactstore.store.diff import diff
@@ -192,7 +179,7 @@ class ArtifactStore(Volume):
         if not snapshot.stamps:
             raise BadInputError(f"{source} holds no files to add", hint="Check the path.")
         # Described first, so that a broken checkpoint is refused before it is copied.
-        described = _described(snapshot.files(), kind, facts)
+        described = _described({path: snapshot.file(path) for path in snapshot.stamps}, kind, facts)
         return ingest(self, snapshot), *described
 
     def _compose(
@@ -222,7 +209,7 @@ class ArtifactStore(Volume):
 
 
 def _described(
-    files: Mapping[str, Path], kind: Kind | None, facts: Mapping[str, Any] | None
+    files: Mapping[str, Path | str], kind: Kind | None, facts: Mapping[str, Any] | None
 ) -> tuple[Kind, dict[str, Any]]:
     if kind is not None:
         return kind, dict(facts or {})

@@ -8,9 +8,9 @@ from typing import TypeVar
 import msgspec
 
 from artifactstore.checkpoints.header import Tensor, read_header
-from artifactstore.store import hash_cache
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.blobs import blob_file, blob_stamp, require_sound
+from artifactstore.store.hash_cache import STAMPS
 from manifests.digest import Digest
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.safetensors$)")
@@ -70,7 +70,7 @@ def _weight_sets(artifact: Artifact) -> dict[str, list[str]]:
 
 def _read(artifact: Artifact, paths: list[str]) -> dict[str, Tensor]:
     volume, entries = artifact.volume, [artifact.entry(path) for path in paths]
-    require_sound(volume, entries, hash_cache.recall(volume, artifact.digest))
+    require_sound(volume, entries, STAMPS.recall(volume, artifact.digest) or {})
     headers = (read_header(Path(blob_file(volume, entry.digest)), entry.path) for entry in entries)
     return {name: tensor for header in headers for name, tensor in header.items()}
 

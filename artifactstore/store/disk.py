@@ -11,9 +11,11 @@ import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from manifests.errors import BadInputError
 
+BLOCK = 1 << 18  # small enough to stay in the processor's cache between a read, a hash and a write
 BIG_BATCH = 64  # from this many files, flushing the whole file system once beats flushing each
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 
@@ -137,9 +139,17 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
         data = memoryview(data)[written:]
 
 
+def blocks_of(descriptor: int) -> Iterator[bytes]:
+    """What is left of an open file."""
+    return iter(partial(os.read, descriptor, BLOCK), b"")
+
+
 def read_file(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+    descriptor = os.open(path, os.O_RDONLY)  # `open` makes twice the system calls
+    try:
+        return b"".join(blocks_of(descriptor))
+    finally:
+        os.close(descriptor)
 
 
 def exists(path: str) -> bool:

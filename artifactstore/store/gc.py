@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from artifactstore.store import hash_cache
 from artifactstore.store.blobs import BLOBS, DAMAGED, blob_name
 from artifactstore.store.catalogue import ARTIFACTS, artifact_folder, digests_in
 from artifactstore.store.disk import list_folder, unique_path
 from artifactstore.store.graph import Graph
+from artifactstore.store.hash_cache import STAMPS
 from artifactstore.store.leases import Lease
 from artifactstore.store.removal import discard
 from artifactstore.store.spec_layout import CHUNKS, SPECS, SpecPaths
@@ -93,7 +93,7 @@ def _sweep(volume: Volume, trash: str, garbage: _Garbage) -> None:
     for name in garbage.blobs + garbage.set_aside:
         os.rename(volume.path(name), unique_path(trash))
     if garbage.blobs:
-        hash_cache.forget(volume)
+        STAMPS.forget(volume)
 
 
 def _files_under(top: str) -> list[str]:

@@ -4,21 +4,19 @@ What was added stays until it is removed. Token tables and results stay only whi
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from artifactstore.store import names
+from artifactstore.store import names, records
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import ARTIFACTS, digests_in, find_artifact
-from artifactstore.store.disk import list_folder, read_file
 from artifactstore.store.refs import has_spec_records
 from artifactstore.store.spec_layout import CHUNKS, SPECS, SpecPaths, chunk_folder
 from artifactstore.store.specs import load_spec, sealed_digest
 from artifactstore.store.view import viewed
 from artifactstore.store.volume import Volume
 from manifests.attestation import Envelope
-from manifests.codec import decode
 from manifests.digest import Digest, short, to_hex
 from manifests.errors import IntegrityError
 from manifests.references import Reference, references
@@ -123,12 +121,9 @@ def _holdings(volume: Volume, digest: Digest) -> Holdings:
 
 
 def _files(volume: Volume, folder: str) -> list[str]:
-    return [f"{folder}/{name}" for name in list_folder(volume.path(folder)) if not name.startswith(".")]
+    return [f"{folder}/{name}" for name in records.names(volume, folder)]
 
 
 def _pointed_to(volume: Volume, files: list[str], kind: type[Pointer]) -> list[Reference]:
-    found = []
-    for path in map(volume.path, files):
-        with suppress(FileNotFoundError):
-            found += references(decode(read_file(path), kind, path))
-    return found
+    found = (records.read(volume, file, kind) for file in files)
+    return [reference for record in found if record for reference in references(record)]

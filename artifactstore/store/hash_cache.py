@@ -1,23 +1,15 @@
 """A disposable memory of what files hashed to, so that unchanged ones need not be read again.
 
 A file is recognised by its stamp, which includes the inode's change time. No program can set that back, so a rewrite
-that keeps the size and the modification time is still seen. A missing or unreadable cache only costs time.
+that keeps the size and the modification time is still seen.
 """
 
-import hashlib
 import os
-import shutil
 import time
-from contextlib import suppress
 
-import msgspec
-
-from artifactstore.store.disk import read_file
-from artifactstore.store.leases import hold
-from artifactstore.store.volume import Volume
+from artifactstore.store.cache import Cache
 from manifests.digest import Digest
 
-HASH_CACHE = "hash-cache"
 WORTH_BYTES = 1 << 22
 WORTH_FILES = 100
 SECOND = 10**9
@@ -25,6 +17,10 @@ FINE_TICK = SECOND // 50  # file times come from a clock that may step only a hu
 COARSE_TICK = 2 * SECOND  # where the file system keeps whole seconds
 
 Stamp = tuple[int, int, int, int, int]  # size, change time, modification time, inode, device
+
+# By a source's path or a manifest's digest. A failing disk changes bytes and leaves stamps alone, so any sight of
+# damage forgets it all.
+STAMPS = Cache("stamps", dict[Stamp, Digest])
 
 
 def stamp_of(found: os.stat_result) -> Stamp:
@@ -50,26 +46,3 @@ def let_settle() -> None:
 
 def is_worth_caching(sizes: list[int]) -> bool:
     return len(sizes) >= WORTH_FILES or sum(sizes) >= WORTH_BYTES
-
-
-def recall(volume: Volume, topic: str) -> dict[Stamp, Digest]:
-    """What was remembered about a topic: a source's path, or a manifest's digest."""
-    try:
-        return msgspec.msgpack.decode(read_file(_file(volume, topic)), type=dict[Stamp, Digest])
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return {}
-
-
-def remember(volume: Volume, topic: str, known: dict[Stamp, Digest]) -> None:
-    with suppress(OSError), hold(volume.disk, "scratch") as lease:
-        volume.disk.make_folders(lease.folder, HASH_CACHE)
-        os.rename(volume.disk.stage(lease.folder, msgspec.msgpack.encode(known)), _file(volume, topic))
-
-
-def forget(volume: Volume) -> None:
-    """Drop the cache. A failing disk changes bytes and leaves stamps alone, so this follows any sight of damage."""
-    shutil.rmtree(volume.path(HASH_CACHE), ignore_errors=True)
-
-
-def _file(volume: Volume, topic: str) -> str:
-    return volume.path(f"{HASH_CACHE}/{hashlib.sha256(os.fsencode(topic)).hexdigest()}")

@@ -1,14 +1,14 @@
 """Reading files once: hashing them, copying them on the way, and spreading the large ones over the cores."""
 
 import hashlib
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from artifactstore.progress import Advance, track
+from artifactstore.store.disk import blocks_of
+from artifactstore.store.machine import cores
 from manifests.digest import Digest, from_hex
 
-BLOCK = 1 << 18  # small enough to stay in the processor's cache between the read, the hash and the write
 LARGE = 1 << 20  # below this, threads lose more to the interpreter's lock than they gain
 MAX_THREADS = 16
 
@@ -16,10 +16,12 @@ Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 
-def hash_open(descriptor: int, advance: Advance | None = None, sink: Callable[[bytes], None] | None = None) -> Digest:
-    """Hash what is left of an open file, and hand each block to `sink`."""
+def hash_blocks(
+    blocks: Iterable[bytes], advance: Advance | None = None, sink: Callable[[bytes], None] | None = None
+) -> Digest:
+    """Each block is also handed to `sink`."""
     hasher = hashlib.sha256()
-    while block := os.read(descriptor, BLOCK):
+    for block in blocks:
         hasher.update(block)
         if sink:
             sink(block)
@@ -28,12 +30,9 @@ def hash_open(descriptor: int, advance: Advance | None = None, sink: Callable[[b
     return from_hex(hasher.hexdigest())
 
 
-def hash_file(path: str, advance: Advance | None = None, sink: Callable[[bytes], None] | None = None) -> Digest:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return hash_open(descriptor, advance, sink)
-    finally:
-        os.close(descriptor)
+def hash_file(path: str, advance: Advance | None = None) -> Digest:
+    with open(path, "rb", buffering=0) as file:
+        return hash_blocks(blocks_of(file.fileno()), advance)
 
 
 def spread(
@@ -54,7 +53,7 @@ def spread(
 
         stopped = False
         # More threads than cores, since some are always waiting for the disk.
-        pool = ThreadPoolExecutor(min(2 * (os.cpu_count() or 1), MAX_THREADS))
+        pool = ThreadPoolExecutor(min(2 * cores(), MAX_THREADS))
         try:
             futures = {index: pool.submit(work, items[index], advance_unless_stopped) for index in large}
             done = {index: work(item, advance) for index, item in enumerate(items) if index not in futures}

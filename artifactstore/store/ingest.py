@@ -1,22 +1,20 @@
 """A source's files into blobs. Each is read once, and the bytes that are hashed are the bytes that are stored."""
 
 import os
-import sys
 import time
 from contextlib import suppress
 
 from artifactstore.progress import Advance
 from artifactstore.store import hash_cache
 from artifactstore.store.blobs import blob_stamp, fault_of, flush_blobs, publish_blobs
-from artifactstore.store.disk import flush_batch, read_file, unique_path, write_all
-from artifactstore.store.hash_cache import Stamp
-from artifactstore.store.hashing import LARGE, hash_file, spread
+from artifactstore.store.disk import blocks_of, flush_batch, read_file
+from artifactstore.store.hash_cache import STAMPS, Stamp
+from artifactstore.store.hashing import LARGE, spread
 from artifactstore.store.scan import Snapshot
+from artifactstore.store.streams import stage_stream
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry, Manifest
 from manifests.digest import Digest, digest_of
-
-WRITE_BEHIND = 1 << 23
 
 
 def ingest(volume: Volume, snapshot: Snapshot) -> Manifest:
@@ -31,7 +29,7 @@ class _Ingest:
         self.staging = staging
         self.snapshot = snapshot
         self.topic = os.path.realpath(snapshot.source)
-        self.known = hash_cache.recall(volume, self.topic)
+        self.known = STAMPS.recall(volume, self.topic) or {}
         self.is_worth_caching = hash_cache.is_worth_caching([stamp[0] for stamp in snapshot.stamps.values()])
         self.sound: dict[Digest, Stamp] = {}  # blobs that were there, and have been checked
         self.staged: dict[Digest, str] = {}
@@ -51,7 +49,7 @@ class _Ingest:
         if self.is_worth_caching:
             # A write through a memory map moves a file's stamp only when it is the first since the last flush.
             with suppress(OSError):
-                flush_batch(self.snapshot.folder, [f"{self.snapshot.folder}/{path}" for path in paths])
+                flush_batch(self.snapshot.folder, list(map(self.snapshot.file, paths)))
         try:
             digests = spread("Adding", paths, self._size, self._read)
         finally:  # so that a file that vanished is reported as the change that it is
@@ -73,7 +71,7 @@ class _Ingest:
         return None
 
     def _read(self, path: str, advance: Advance) -> Digest:
-        file = f"{self.snapshot.folder}/{path}"
+        file = self.snapshot.file(path)
         if self._size(path) >= LARGE:
             return self._stream(file, advance)
         digest = digest_of(data := read_file(file))
@@ -85,9 +83,8 @@ class _Ingest:
         return digest
 
     def _stream(self, file: str, advance: Advance) -> Digest:
-        copy = unique_path(self.staging)
-        with self.volume.disk.new_file(copy) as descriptor:
-            digest = hash_file(file, advance, _EagerWriter(descriptor).write)
+        with open(file, "rb", buffering=0) as source:
+            digest, copy = stage_stream(self.volume.disk, self.staging, blocks_of(source.fileno()), advance)
         if not self._is_wanted(digest) or self.staged.setdefault(digest, copy) != copy:
             os.unlink(copy)
         return digest
@@ -111,21 +108,4 @@ class _Ingest:
             for entry, stamp in zip(manifest.files, self.snapshot.stamps.values(), strict=True)
             if hash_cache.is_settled(stamp, self.snapshot.taken)
         }
-        hash_cache.remember(self.volume, self.topic, blobs | sources)
-        hash_cache.remember(self.volume, digest_of(manifest.to_bytes()), blobs)
-
-
-class _EagerWriter:
-    """Starts the disk on each stretch as soon as it is written, so that little is left for the flush at the end."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self.written = self.started = 0
-
-    def write(self, block: bytes) -> None:
-        write_all(self.descriptor, block)
-        self.written += len(block)
-        if sys.platform == "linux" and self.written - self.started >= WRITE_BEHIND:
-            # On pages that are still dirty, this advice begins the write-back and evicts nothing.
-            os.posix_fadvise(self.descriptor, self.started, self.written - self.started, os.POSIX_FADV_DONTNEED)
-            self.started = self.written
+        STAMPS.remember(self.volume, {self.topic: blobs | sources, digest_of(manifest.to_bytes()): blobs})

@@ -7,12 +7,9 @@ A holder on this machine is known dead by its process id. Any other is asked: th
 clock's time, and the holder deletes such files as long as it lives. No two machines' clocks are compared.
 """
 
-import functools
-import hashlib
 import os
 import re
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +18,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from artifactstore.store.disk import Disk, list_folder, read_file
+from artifactstore.store.machine import has_exited, this_machine
 from manifests.errors import StoreBusyError
 
 LEASES = "leases"
@@ -126,18 +124,6 @@ def live_leases(disk: Disk, role: Role) -> list[Lease]:
     return live
 
 
-@functools.cache
-def this_machine() -> str:
-    """Equal for processes that share a clock and see each other's ids: not across a reboot, nor across containers."""
-    if sys.platform == "linux":
-        identity = read_file("/proc/sys/kernel/random/boot_id") + os.readlink(b"/proc/self/ns/pid")
-    else:
-        import psutil
-
-        identity = f"{os.uname().nodename} {psutil.boot_time()}".encode()
-    return hashlib.sha256(identity).hexdigest()[:16]
-
-
 def _take(disk: Disk, role: Role) -> Lease:
     while True:
         disk.make_folders(disk.root, LEASES)
@@ -153,16 +139,3 @@ def _answer(folder: str, released: threading.Event) -> None:
             for name in os.listdir(folder):
                 if name.startswith(_QUESTION):
                     os.unlink(f"{folder}/{name}")
-
-
-def has_exited(pid: int) -> bool:
-    """True only when a process of this machine is certainly gone."""
-    import psutil
-
-    try:
-        os.kill(pid, 0)
-        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
-    except (ProcessLookupError, psutil.ZombieProcess):
-        return True
-    except (PermissionError, psutil.Error):  # another user's, which the system may hide
-        return False

@@ -23,12 +23,11 @@ class Snapshot:
     taken: int
     is_whole_folder: bool
 
-    def files(self) -> dict[str, Path]:
-        folder = Path(self.folder)
-        return {path: folder / path for path in self.stamps}
+    def file(self, path: str) -> str:
+        return f"{self.folder}/{path}"
 
     def require_unchanged(self, store: Path) -> None:
-        changed = [path for path, stamp in self.stamps.items() if stamp_at(f"{self.folder}/{path}") != stamp]
+        changed = [path for path, stamp in self.stamps.items() if stamp_at(self.file(path)) != stamp]
         if self.is_whole_folder:
             changed += [path for path in _walk(self.folder, str(store)) if path not in self.stamps]
         if changed:
@@ -36,7 +35,7 @@ class Snapshot:
 
     def changed(self, path: str) -> BadInputError:
         return BadInputError(
-            f"{os.path.join(self.folder, path)} changed while it was being read",
+            f"{self.file(path)} changed while it was being read",
             hint="Wait until whatever writes there has finished, then run the command again.",
         )
 

@@ -4,6 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
+from artifactstore.store import records
 from artifactstore.store.artifact import Artifact
 from artifactstore.store.catalogue import digests_in, find_artifact, load_artifact
 from artifactstore.store.disk import read_file
@@ -15,6 +16,7 @@ from manifests.codec import decode
 from manifests.digest import Digest, digest_of, short
 from manifests.errors import BadInputError, IntegrityError
 from manifests.references import references
+from manifests.result import RESULT_FILE, Result
 from manifests.spec import SpecDocument
 
 LARGEST_SPEC = 64 << 20
@@ -71,24 +73,29 @@ def identify(store: Volume, ref: str) -> Digest:
     return stored
 
 
+def is_sealed(store: Volume, spec: Digest) -> bool:
+    return records.exists(store, SpecPaths(spec).seal)
+
+
 def sealed_digest(store: Volume, spec: Digest) -> Digest | None:
-    path = store.path(SpecPaths(spec).seal)
-    try:
-        return references(decode(read_file(path), Envelope, path))[0].digest
-    except FileNotFoundError:
-        return None
+    envelope = records.read(store, SpecPaths(spec).seal, Envelope)
+    return references(envelope)[0].digest if envelope else None
 
 
-def sealed_result(store: Volume, spec: Digest) -> Artifact | None:
-    digest = sealed_digest(store, spec)
-    return load_artifact(store, digest) if digest else None
+def read_result(artifact: Artifact) -> Result:
+    if not any(entry.path == RESULT_FILE for entry in artifact.manifest.files):
+        raise IntegrityError(f"The result {short(artifact.digest)} has no {RESULT_FILE}")
+    with artifact.open(RESULT_FILE) as file:
+        return decode(file.read(), Result, RESULT_FILE)
 
 
 def artifact_or_result(store: Volume, ref: str) -> Artifact:
     """The artifact that `ref` means, where a spec stands for its result."""
     digest = identify(store, ref)
-    if artifact := find_artifact(store, digest) or sealed_result(store, digest):
+    if artifact := find_artifact(store, digest):
         return artifact
+    if result := sealed_digest(store, digest):
+        return load_artifact(store, result)
     raise no_result_yet(digest)
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from artifactstore.store import hash_cache
 from artifactstore.store.artifact import Artifact
-from artifactstore.store.blobs import blob_stamp, fault_of
+from artifactstore.store.blobs import blob_stamp, faults_of
 from artifactstore.store.catalogue import load_artifact
 from artifactstore.store.graph import Graph
+from artifactstore.store.hash_cache import STAMPS
 from artifactstore.store.hashing import hash_file, spread
 from artifactstore.store.refs import has_spec_records
 from artifactstore.store.scan import scan
@@ -63,15 +63,15 @@ def verify(volume: Volume, ref: str | None = None, against: Path | None = None) 
     artifacts, chunks, bad_records = _scope(volume, ref)
     sizes = {entry.digest: entry.size for artifact in artifacts for entry in artifact.manifest.files}
     sizes |= {blob: stamp[0] for blob in chunks if (stamp := blob_stamp(volume, blob))}
-    faults = spread("Verifying", list(sizes), sizes.__getitem__, lambda blob, advance: fault_of(volume, blob, advance))
-    found = {blob: fault for blob, fault in zip(sizes, faults, strict=True) if fault}
+    found = faults_of(volume, "Verifying", sizes)
+    present = [size for blob, size in sizes.items() if found.get(blob) != "missing"]
     if bad_blobs := _explain(volume, found):
-        hash_cache.forget(volume)
+        STAMPS.forget(volume)
     return Verification(
         ok=not (bad_blobs or bad_records or mismatch),
         artifacts=len(artifacts),
-        blobs=sum(fault != "missing" for fault in faults),
-        bytes=sum(size for blob, size in sizes.items() if found.get(blob) != "missing"),
+        blobs=len(present),
+        bytes=sum(present),
         bad_blobs=bad_blobs,
         bad_records=bad_records,
         only_named=[artifact.digest for artifact in artifacts if artifact.only_named],
@@ -131,7 +131,7 @@ def _compare(artifact: Artifact, folder: Path) -> Mismatch:
         "Comparing",
         shared,
         lambda entry: entry.size,
-        lambda entry, advance: hash_file(f"{snapshot.folder}/{entry.path}", advance) == entry.digest,
+        lambda entry, advance: hash_file(snapshot.file(entry.path), advance) == entry.digest,
     )
     return Mismatch(
         missing=[path for path in expected if path not in snapshot.stamps],

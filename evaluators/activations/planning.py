@@ -7,7 +7,6 @@ import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
-from artifactstore.checkpoints.layout import about
 from artifactstore.plugin import Inputs, Plan, cell
 from artifactstore.slices.text_tokens import tokenise_text
 from artifactstore.text import count
@@ -18,7 +17,7 @@ from evaluators.engine.survey import Survey, survey
 from evaluators.paired import same_tokens
 from evaluators.whole_rows import require_fit, require_prompts
 from manifests.digest import Digest
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 from manifests.spec import Cell, Tokens
 
 CHUNK_BYTES = 16 * 2**20  # of a chunk's states in float32, unless one row gives more

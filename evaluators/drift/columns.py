@@ -7,14 +7,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from artifactstore.checkpoints.layout import about
 from artifactstore.plugin import Column, Inputs
 from artifactstore.slices.table import TokenRow
 from artifactstore.slices.text_tokens import TextParams
 from artifactstore.text import count
 from evaluators.engine.params import Context, Dtype, Stride
 from evaluators.whole_rows import token_rows
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about
 from manifests.spec import Cell
 
 # The bounds rule out NaN and infinity. Rounding can leave a log-probability just above 0.

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from artifactstore.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, json_in
 from evaluators.engine.checkpoint import explained, require_match, tensor_shapes
 from manifests.errors import BadInputError
 
@@ -23,14 +24,9 @@ _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _FACTORS = {"lora_A", "lora_B"}
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = json.loads((folder / "adapter_config.json").read_bytes())
-    return settings
-
-
 def form_of(folder: Path, scale: float | None) -> str:
     """Equal for two adapters that differ only in their numbers."""
-    settings = _read_settings(folder)
+    settings = json_in(folder, ADAPTER_CONFIG)
     if isinstance(settings.get("target_modules"), list):
         settings["target_modules"].sort()  # peft writes them in a set's order
     return json.dumps([settings, tensor_shapes(folder), scale is None], sort_keys=True)
@@ -45,7 +41,7 @@ class Attached:
     """An adapter, put in place in `base` itself. After an error the base must not be used."""
 
     def __init__(self, base: nn.Module, folder: Path, scale: float | None) -> None:
-        settings = _read_settings(folder)
+        settings = json_in(folder, ADAPTER_CONFIG)
         _require_supported(folder, settings, scale)
         self._base, self._form = base, form_of(folder, scale)
         self._children = [(module, dict(module._modules)) for module in base.modules()]
@@ -89,7 +85,7 @@ class Attached:
 
 def _require_supported(folder: Path, settings: dict[str, Any], scale: float | None) -> None:
     kind = settings.get("peft_type")
-    if not (folder / "adapter_model.safetensors").exists():
+    if not (folder / ADAPTER_WEIGHTS).exists():
         raise BadInputError("The adapter has no adapter_model.safetensors", hint="Save it with `save_pretrained`.")
     if refused := next((key for key in _REFUSED if settings.get(key)), None):
         raise BadInputError(

@@ -3,7 +3,6 @@
 transformers would warn and carry on with random weights. No pickle, remote code or downloaded kernel is ever run.
 """
 
-import json
 import os
 import re
 import sys
@@ -21,6 +20,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+from artifactstore.checkpoints.layout import WEIGHTS_INDEX, json_in
 from artifactstore.text import count
 from evaluators.engine.devices import is_out_of_memory
 from manifests.errors import ArtstoreError, BadInputError
@@ -32,14 +32,9 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 _NAMES_SHOWN = 5
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-    return config
-
-
 def context_of(module: nn.Module | None, folder: Path) -> int | None:
     """The most tokens that the model reads at once, if it has a limit. A loader's model may be left out."""
-    settings = types.SimpleNamespace(**read_config(folder))
+    settings = types.SimpleNamespace(**json_in(folder))
     config = module.config.get_text_config() if isinstance(module, transformers.PreTrainedModel) else settings
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -48,10 +43,9 @@ def context_of(module: nn.Module | None, folder: Path) -> int | None:
 @contextmanager
 def open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
     """Each tensor of a checkpoint or adapter, unread. Read ones are copies: a mapped file would stay in memory."""
-    index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else None
+    names = set(json_in(folder, WEIGHTS_INDEX).get("weight_map", {}).values())
     with ExitStack() as stack:
-        chosen = [file for file in sorted(folder.glob("*.safetensors")) if names is None or file.name in names]
+        chosen = [file for file in sorted(folder.glob("*.safetensors")) if not names or file.name in names]
         files = [stack.enter_context(safe_open(file, "pt", backend="pread")) for file in chosen]
         yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
 
@@ -142,7 +136,7 @@ def load_pretrained(folder: Path, dtype: torch.dtype, device: str) -> Any:
 
 
 def _causal_config(folder: Path) -> Any:
-    settings = read_config(folder)
+    settings = json_in(folder)
     kind = settings.get("model_type")
     if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise BadInputError(
@@ -164,7 +158,7 @@ def load_with(loader: Loader, folder: Path, dtype: torch.dtype, device: str) -> 
     namespace = sys.modules["artstore_loader"] = types.ModuleType("artstore_loader")
     with explained("The loader failed", hint):
         exec(compile(loader.source, "<loader>", "exec", dont_inherit=True), vars(namespace))
-        model: nn.Module = getattr(namespace, loader.function)(read_config(folder))
+        model: nn.Module = getattr(namespace, loader.function)(json_in(folder))
         places = model.state_dict(keep_vars=True)
     with open_tensors(folder) as tensors, torch.no_grad():
         shapes = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items() if name in places}

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from artifactstore.checkpoints.layout import json_in
 from artifactstore.plugin import ModelFiles
 from artifactstore.slices.text_tokens import vocabulary_size
-from artifactstore.slices.tokenizer import read_json
 from manifests.errors import BadInputError
 
 
 def generation_config(model: ModelFiles) -> dict[str, Any]:
-    return read_json(model.checkpoint / "generation_config.json")
+    return json_in(model.checkpoint, "generation_config.json")
 
 
 def stop_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str]) -> set[int]:
     """A checkpoint that names no end token gets its tokenizer's."""
-    config = read_json(model.checkpoint / "config.json")
+    config = json_in(model.checkpoint)
     settings = (generation_config(model), config, config.get("text_config") or {})
     named = [*(each.get("eos_token_id") for each in settings), getattr(tokenizer, "eos_token_id", None)]
     own: int | list[int] = next((ids for ids in named if ids is not None), [])

@@ -46,7 +46,7 @@ class Lab:
         self._trace.touch()
         sys.modules.pop("toy", None)  # an earlier test's copy
         monkeypatch.syspath_prepend(self.plugin.parent)
-        monkeypatch.setenv("PYTHONPATH", str(self.plugin.parent))
+        monkeypatch.setenv("PYTHONPATH", str(self.plugin.parent), prepend=os.pathsep)
         monkeypatch.setenv("TOY_TRACE", str(self._trace))
         self.store = Store(folder / ".artstore")
 

@@ -120,10 +120,10 @@ def make_trouble(trouble, model):  # noqa: C901
         case "silent exit":
             os._exit(0)
         case "busy store":  # a gc that never ends, and no patience for it
-            from artifactstore.store import leases, turns
+            from artifactstore.store import machine, turns
 
             turns.WAIT_LIMIT = 0
-            os.mkdir(f".artstore/leases/gc-{leases.this_machine()}-{os.getpid()}-0")
+            os.mkdir(f".artstore/leases/gc-{machine.this_machine()}-{os.getpid()}-0")
         case "killed":
             os.kill(os.getpid(), signal.SIGKILL)
         case "disk full":

@@ -1,13 +1,10 @@
 """`artstore rm`."""
 
-import os
-
 import click
 
 from artifactstore.cli.app import App, pass_app
 from artifactstore.cli.completion import complete_ref
-from artifactstore.store.spec_layout import SpecPaths
-from artifactstore.store.specs import stored_specs
+from artifactstore.store.specs import is_sealed, stored_specs
 from manifests.digest import short
 
 
@@ -25,7 +22,7 @@ def command(app: App, refs: tuple[str, ...], dry_run: bool) -> None:
       artstore rm best@v1 && artstore gc
     """
     store = app.store()
-    finished = {spec for spec in stored_specs(store) if os.path.exists(store.path(SpecPaths(spec).seal))}
+    finished = {spec for spec in stored_specs(store) if is_sealed(store, spec)}
     removed = store.rm(*refs, dry_run=dry_run)
     verb = "Would remove" if dry_run else "Removed"
     lines = [f"{verb} {short(digest)}{', with its result' if digest in finished else ''}" for digest in removed]

@@ -17,6 +17,7 @@ from queue import Empty, SimpleQueue
 from artifactstore.slices.pgn.games import Outcome, parse_block
 from artifactstore.slices.pgn.syntax import Block
 from artifactstore.slices.where import Where
+from artifactstore.store.machine import cores
 from manifests.errors import ArtstoreError, BadInputError
 
 MOST_WORKERS = 32  # about as many as one reading process can feed
@@ -27,8 +28,7 @@ _Process = subprocess.Popen[bytes]
 def parse_blocks(blocks: Iterator[Block], where: Where) -> Generator[Outcome, None, None]:
     # For a small file, or a few games of a large one, no worker starts.
     yield from parse_block(next(blocks), where)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = min(cores, MOST_WORKERS)
+    size = min(cores(), MOST_WORKERS)
     workers, threads = _Workers(), ThreadPoolExecutor(size)
     pending: deque[Future[list[Outcome]]] = deque()
     unreadable = None

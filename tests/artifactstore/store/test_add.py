@@ -159,7 +159,7 @@ def test_a_source_is_read_once(store):
 
 
 def test_an_interrupt_stops_the_threads_that_copy_large_files(store, monkeypatch):
-    def endless(file, advance, sink):
+    def endless(disk, staging, blocks, advance):
         started.set()
         while True:
             advance(1)
@@ -169,7 +169,7 @@ def test_an_interrupt_stops_the_threads_that_copy_large_files(store, monkeypatch
         raise KeyboardInterrupt
 
     started = threading.Event()
-    monkeypatch.setattr(ingest, "hash_file", endless)
+    monkeypatch.setattr(ingest, "stage_stream", endless)
     monkeypatch.setattr(ingest, "read_file", interrupt)
     with pytest.raises(KeyboardInterrupt):
         add_files(store, FILES)
@@ -226,7 +226,7 @@ class TestHashCache:
             monkeypatch.setattr(module, name, lambda path, *rest: reads.append(path) or read(path, *rest))
 
         spy_on(ingest, "read_file")
-        spy_on(ingest, "hash_file")
+        spy_on(ingest, "stage_stream")
         spy_on(blobs, "hash_file")
         return reads
 
@@ -264,7 +264,7 @@ class TestHashCache:
 
     @pytest.mark.parametrize("spoil", [shutil.rmtree, lambda cache: [os.truncate(file, 9) for file in cache.iterdir()]])
     def test_losing_the_cache_only_costs_time(self, store, reads, spoil):
-        spoil(store.root / "hash-cache")
+        spoil(store.root / "cache" / "stamps")
         assert store.add("source") == self.first
         assert reads
 

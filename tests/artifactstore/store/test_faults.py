@@ -12,7 +12,7 @@ import pytest
 
 from artifactstore import Store
 from artifactstore.store import disk, ingest, leases
-from artifactstore.store.specs import sealed_result, stored_specs
+from artifactstore.store.specs import artifact_or_result, is_sealed, stored_specs
 from manifests.digest import digest_of
 from manifests.errors import ArtstoreError
 from tests.support.faults import Trace, at_step, steps
@@ -54,10 +54,10 @@ class Sealing:
         publish_result(store, self.spec, "source")
 
     def check_whole(self, store):
-        assert sealed_result(store, self.spec.digest) is None or self.is_done(store)
+        assert not is_sealed(store, self.spec.digest) or self.is_done(store)
 
     def is_done(self, store):
-        result = sealed_result(store, self.spec.digest)
+        result = artifact_or_result(store, self.spec.digest)
         return result.kind == "result" and contents(result) == NEW
 
 
