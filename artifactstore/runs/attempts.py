@@ -54,6 +54,11 @@ class Attempts:
         unended = (name for name in sorted(records.names(self._store, self._folder)) if not self.ending(name))
         return [attempt for attempt in map(self.record, unended) if attempt]
 
+    def unbroken(self) -> set[str]:
+        """Those that are at work, or that stopped only because nothing was left for them."""
+        endings = {attempt.id: self.ending(attempt.id) for attempt in self.all()}
+        return {attempt for attempt, ending in endings.items() if ending is None or ending.outcome == "done"}
+
     def seconds(self, attempt: str) -> float:
         """Device time used. Until the attempt ends, its guardian keeps this in the heartbeat file."""
         if ending := self.ending(attempt):

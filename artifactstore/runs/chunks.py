@@ -18,6 +18,11 @@ class Chunks:
     def finished(self, cell_key: Digest) -> set[int]:
         return set(map(int, records.names(self._store, chunk_folder(cell_key, self._environment))))
 
+    def writers(self, cell_key: Digest) -> list[str]:
+        """The attempt behind each finished chunk."""
+        paths = (self._path(cell_key, number) for number in self.finished(cell_key))
+        return [record.attempt for path in paths if (record := records.read(self._store, path, ChunkRecord))]
+
     def has(self, cell_key: Digest, number: int) -> bool:
         return records.exists(self._store, self._path(cell_key, number))
 

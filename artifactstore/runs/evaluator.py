@@ -55,13 +55,13 @@ class Worker:
 
     def run(self) -> bool:
         """Whether it did all that it could, rather than stopping when warned."""
-        found = snapshot = self._board.snapshot()
+        snapshot = self._board.snapshot()
         while sum(self._try(task) for task in self._board.in_working_order(snapshot)):
             snapshot = self._board.snapshot()
         snapshot = self._board.snapshot()
         # Even after a warning: the summary is quick, and all that stands between the work and its result.
         if snapshot.summary_due and self._claim(SUMMARY) and not self._board.drafted:
-            draft = partial(draft_result, self._board, snapshot, found, self._summarise, self._alive)
+            draft = partial(draft_result, self._board, snapshot, self._summarise, self._alive)
             self._perform(SUMMARY, "the summary", draft)
         return self._board.drafted or not self.stopping
 
@@ -173,7 +173,7 @@ def _work(orders: Orders, events: int) -> int:
 
 def _main(argument: str, events: str) -> NoReturn:
     die_with_parent()
-    gc.set_threshold(200_000)  # searching torch's modules for garbage as they load takes a third of their import
+    gc.set_threshold(1_000_000)  # more than torch's modules make as they load; searching them takes a third of that
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     try:

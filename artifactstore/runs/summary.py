@@ -24,15 +24,15 @@ class DamagedChunkError(Exception):
 
 
 def draft_result(
-    board: Board, now: Snapshot, found: Snapshot, summarise: Callable[[Finished], Summary], alive: Callable[[], None]
+    board: Board, now: Snapshot, summarise: Callable[[Finished], Summary], alive: Callable[[], None]
 ) -> None:
-    """Store the result and record it as the draft. `found` is what was already finished when this attempt began."""
+    """Store the result and record it as the draft."""
     store = board.approved.store
     complete = [state for state in now.cells if not state.failure]
     cells = [FinishedCell(state.cell, partial(_outputs, board, state, alive)) for state in complete]
     with store.scratch() as folder:
         summary = summarise(Finished(board.approved.spec, cells, folder))
-        text = msgspec.json.encode(_result(board, now, found, summary).to_json())  # NaN becomes null
+        text = msgspec.json.encode(_result(board, now, summary).to_json())  # NaN becomes null
         decode(text, Result, "The evaluator's summary")  # what is sealed must open again
         (folder / RESULT_FILE).write_bytes(msgspec.json.format(text) + b"\n")
         with store.writing():
@@ -54,12 +54,12 @@ def _forget_damaged(board: Board) -> int:
     return sum(board.chunks.read(state.key, number) is None for state in cells for number in state.finished)
 
 
-def _result(board: Board, now: Snapshot, found: Snapshot, summary: Summary) -> Result:
-    spec, metrics = board.approved.spec, iter(summary.metrics)
-    cells = [
-        _cell_result(state, {} if state.failure else next(metrics), reused=len(before.finished))
-        for state, before in zip(now.cells, found.cells, strict=True)
-    ]
+def _result(board: Board, now: Snapshot, summary: Summary) -> Result:
+    spec, metrics, this_run = board.approved.spec, iter(summary.metrics), board.attempts.unbroken()
+    cells = []
+    for state in now.cells:
+        reused = 0 if state.failure else sum(writer not in this_run for writer in board.chunks.writers(state.key))
+        cells.append(_cell_result(state, {} if state.failure else next(metrics), reused))
     dropped = sum(cell.status == "dropped" for cell in cells)
     return Result(
         spec=board.approved.document.digest,

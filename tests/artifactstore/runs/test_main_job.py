@@ -60,6 +60,17 @@ def test_eight_simultaneous_evals_share_the_chunks_and_the_result(lab):
     assert len(lab.traced("summary")) == 1
 
 
+def test_what_a_fellow_worker_finished_first_is_not_called_reused(lab):
+    lab.approved(models=["baseline"], rows=6, params={"seconds": 2})  # three chunks, so the later worker ends last
+    first = lab.start("eval", "spec.json", "--json")
+    wait_for(lambda: len(lab.traced()) >= 2)
+    second = lab.start("eval", "spec.json", "--json")
+
+    results = [json.loads(each.communicate()[0]) for each in (first, second)]
+
+    assert [cell["reused_chunks"] for result in results for cell in result["cells"]] == [0, 0]
+
+
 def test_a_killed_run_resumes_without_redoing_finished_chunks(lab):
     lab.approved(rows=8, params={"seconds": 0.2})
     lab.start("eval", "spec.json")
