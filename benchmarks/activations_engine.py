@@ -1,18 +1,13 @@
 """The parts of the activations benchmark that need torch, kept out of the process that measures peak memory."""
 
 import sys
-import time
 from pathlib import Path
 
-import msgspec
 import torch
 
 from artifactstore import Store
-from artifactstore.plugin import Chunk
-from artifactstore.runs.inputs import InputViews
-from artifactstore.slices.table import TABLE_FILE, map_table
+from benchmarks.in_process import compute_cell
 from evaluators import activations
-from evaluators.engine.loading import load_models
 
 ADAPTERS = 8
 
@@ -34,18 +29,8 @@ def save_adapters(folder: Path) -> None:
 
 def time_extraction(folder: Path) -> None:
     """Print the seconds that the prepared spec's chunks take once the model is loaded."""
-    store, device = Store(folder / "store"), "cuda" if torch.cuda.is_available() else "cpu"
-    spec = store.spec(folder / "spec.json").spec
-    params, (cell,) = msgspec.convert(spec.params, activations.Params), spec.cells
-    with InputViews(store) as views:
-        files, table = views.model_files(spec.models), map_table(views.folder(cell.tokens.artifact) / TABLE_FILE)
-        load_models(files, params.dtype, device)
-        began = time.perf_counter()
-        for start in range(0, len(table), cell.chunk_rows):
-            activations.compute(
-                Chunk(table.slice(start, cell.chunk_rows), device, lambda done: None, files.copy), params
-            )
-        print(time.perf_counter() - began)
+    store = Store(folder / "store")
+    print(compute_cell(store, store.spec(folder / "spec.json").spec, activations).seconds)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from artifactstore import Store
 from artifactstore.runs.inputs import InputViews
 from artifactstore.slices.table import TokenRow
 from benchmarks.harness import ARTSTORE, Line, Timing, data_file, timed
+from benchmarks.in_process import DEVICE
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampler import Completion, Sampler
 from evaluators.generate.stops import stop_tokens
@@ -42,8 +43,8 @@ max_new_tokens = {CAP}
 # It is given the prompts' ids, and batches them by length.
 PEER = """
 import json, sys, time, torch, transformers
-folder, size, cap = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+folder, size, cap, device = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
 prompts, end = json.load(open("prompts.json")), model.generation_config.eos_token_id
 order, answers = sorted(range(len(prompts)), key=lambda row: len(prompts[row])), {}
 began = time.perf_counter()
@@ -53,7 +54,7 @@ for first in range(0, len(order), size):
     ids = torch.tensor([[end] * (width - len(prompts[row])) + prompts[row] for row in rows])
     mask = torch.tensor([[0] * (width - len(prompts[row])) + [1] * len(prompts[row]) for row in rows])
     with torch.inference_mode():
-        output = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=cap)
+        output = model.generate(ids.to(device), attention_mask=mask.to(device), do_sample=False, max_new_tokens=cap)
     for row, new in zip(rows, output[:, width:].tolist()):
         answers[row] = new[: new.index(end) + 1] if end in new else new
 print(json.dumps({"seconds": time.perf_counter() - began, "answers": [answers[row] for row in sorted(answers)]}))
@@ -105,7 +106,7 @@ def _best_peer(work: Path, folder: str, prompts: int) -> tuple[int, Timing]:
     runs: dict[int, Timing] = {}
 
     def improves(size: int) -> bool:
-        runs[size] = timed(sys.executable, "-c", PEER, folder, size, CAP, cwd=work)
+        runs[size] = timed(sys.executable, "-c", PEER, folder, size, CAP, DEVICE, cwd=work)
         return best() == size
 
     def best() -> int:
@@ -126,7 +127,7 @@ def _sample_here(store: Store, spec: Spec, prompts: Ids) -> tuple[float, Ids]:
     completions = [Completion(row, CAP, seed=0) for row in rows]
     with InputViews(store) as views:
         (files,) = views.model_files(spec.models)
-        (model,) = load_models([files], "float32", "cpu")
+        (model,) = load_models([files], "float32", DEVICE)
         sampler = Sampler(0, 1, stop_tokens(files, None, ()))
     began = time.perf_counter()
     sampler.complete(model, completions, lambda tokens: None)

@@ -5,27 +5,21 @@ It writes `jobs.json`: for each workload our time and losses, and the same token
 
 import json
 import sys
-import time
 import timeit
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import pyarrow as pa
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from artifactstore import Store
-from artifactstore.plugin import Chunk, ModelFiles
-from artifactstore.slices.table import TABLE_FILE, TokenRow, from_table, map_table
+from artifactstore.slices.table import TokenRow
+from benchmarks.in_process import DEVICE, compute_cell
 from benchmarks.scoring_inputs import CONTEXT, DISTILGPT2, Workload, downloaded, workloads, write_recipe
 from evaluators import matched_nll
 from evaluators.engine.kernels import on_onednn, product
-from evaluators.engine.loading import load_models
 from evaluators.engine.pieces import windows
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def model_folder(workload: Workload, folder: Path) -> Path:
@@ -39,28 +33,14 @@ def model_folder(workload: Workload, folder: Path) -> Path:
 def measure(store: Store, workload: Workload, folder: Path) -> dict[str, Any]:
     checkpoint = model_folder(workload, folder)
     spec = store.prepare(write_recipe(folder, [checkpoint], workload.rows, workload.dtype)).document.spec
-    params, (cell,) = msgspec.convert(spec.params, matched_nll.Params), spec.cells
-    files = [ModelFiles("model", spec.models[0].weights, checkpoint)]
-    with store.view(cell.tokens.artifact) as view:
-        table = map_table(view.folder / TABLE_FILE)
-    (model,) = load_models(files, params.dtype, DEVICE)
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    weights = torch.cuda.memory_allocated()
-
-    began = time.perf_counter()
-    parts = (table.slice(start, cell.chunk_rows) for start in range(0, len(table), cell.chunk_rows))
-    scored = [matched_nll.compute(Chunk(part, DEVICE, lambda tokens: None, lambda: files), params) for part in parts]
-    seconds = time.perf_counter() - began
-
-    rows = from_table(table)
+    seconds, gpu_bytes, output, rows, model = compute_cell(store, spec, matched_nll)
     job = {key: getattr(workload, key) for key in ("label", "target", "dtype", "peer", "batch_sizes")}
-    job |= {"seconds": seconds, "losses": pa.concat_tables(scored)["loss"].to_pylist(), "device": DEVICE}
-    job |= {"peak_bytes": torch.cuda.max_memory_allocated() - weights, "model": str(checkpoint), "context": CONTEXT}
+    job |= {"seconds": seconds, "losses": output["loss"].to_pylist(), "device": DEVICE}
+    job |= {"peak_bytes": gpu_bytes, "model": str(checkpoint), "context": CONTEXT}
     # lm-eval wants a tokenizer even when it is given ids.
     job["tokenizer"] = str(checkpoint if isinstance(workload.model, str) else downloaded(DISTILGPT2))
     job["rows"] = [[row.tokens.tolist(), row.spans[0][0], row.spans[0][1]] for row in rows]
-    if cell.tokens.longest > CONTEXT:
+    if spec.cells[0].tokens.longest > CONTEXT:
         job["texts"] = [row["text"] for row in workload.rows]
     if workload.against_peak_rate and DEVICE == "cpu":
         job |= {"operations": operations(model.module, rows), "rates": multiply_rates()}
