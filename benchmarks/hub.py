@@ -16,6 +16,7 @@ from manifests.digest import digest_of
 from tests.support.hub.server import Hub
 
 ROUNDS = 3
+MANY_FILES = 10_000  # take the peer minutes, so they get one round
 UPLOAD = """
 import sys, huggingface_hub as hub
 hub.create_repo("lab/theirs", private=True)
@@ -35,7 +36,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     for name, folders in loads.items():
         place = work / "load"
         _write(place, folders)
-        rounds = [_round(hub, place) for _ in range(ROUNDS if scale == 1 else 1)]
+        rounds = [_round(hub, place) for _ in range(ROUNDS if sum(map(len, folders)) < MANY_FILES else 1)]
         push, upload, pull, download = (min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True))
         yield Line(f"Push and verify {name}", push, "upload_folder", upload, "at most 1.2x its time")
         yield Line(f"Pull and hash {name}", pull, "snapshot_download", download)

@@ -44,11 +44,12 @@ class XetStorage:
     def __init__(self, url):
         self.url = url
         self.xorbs = {}  # hash: its chunks, each with its header
+        self._packed = {}  # hash: those chunks end to end
         self.files = {}  # hash: terms of (xorb, unpacked length, first chunk, end chunk)
         self.by_sha256 = {}  # as the uploader declared it, unchecked
 
     def put_xorb(self, request, xorb):
-        self.xorbs[xorb] = split_chunks(request.body)
+        self._packed[xorb], self.xorbs[xorb] = request.body, split_chunks(request.body)
         return as_json({"was_inserted": True})
 
     def put_shard(self, request):
@@ -83,7 +84,7 @@ class XetStorage:
         return as_json(plan) if plan["terms"] else Reply(status=416)
 
     def get_xorb(self, request, xorb):
-        return ranged(request, b"".join(self.xorbs[xorb]))
+        return ranged(request, self._packed[xorb])
 
     def content(self, file):
         return b"".join(
@@ -95,6 +96,7 @@ class XetStorage:
         content = flipped(unpack(self.xorbs[xorb][start]))
         size = len(content).to_bytes(3, "little")
         self.xorbs[xorb][start] = bytes([0, *size, PLAIN, *size]) + content
+        self._packed[xorb] = b"".join(self.xorbs[xorb])
 
 
 def flipped(content):
