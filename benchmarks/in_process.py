@@ -10,7 +10,7 @@ import torch
 from artifactstore import Store
 from artifactstore.plugin import Chunk
 from artifactstore.runs.inputs import InputViews
-from artifactstore.slices.table import TABLE_FILE, TokenRow, from_table, map_table
+from artifactstore.slices.table import TokenRow, from_table
 from evaluators.engine.loading import load_models
 from evaluators.engine.model import Model
 from manifests.spec import Spec
@@ -30,7 +30,7 @@ def compute_cell(store: Store, spec: Spec, evaluator: Any) -> Computed:
     """All the chunks of a spec that has one cell."""
     params, (cell,) = msgspec.convert(spec.params, evaluator.Params), spec.cells
     with InputViews(store) as views:
-        files, table = views.model_files(spec.models), map_table(views.folder(cell.tokens.artifact) / TABLE_FILE)
+        files, table = views.model_files(spec.models), views.table(cell.tokens)
         (model,) = load_models(files, params.dtype, DEVICE)
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()

@@ -82,6 +82,7 @@ class Tokens(Part, frozen=True):
     targets: int
     longest: int
     left_out: dict[str, int] = {}  # rows of the slice that are not in the table, by reason
+    has_bytes: bool = False  # every row has source text, so figures per byte exist
 
 
 class Cell(Part, frozen=True):

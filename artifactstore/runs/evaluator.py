@@ -30,7 +30,6 @@ from artifactstore.runs.keeper import die_with_parent
 from artifactstore.runs.messages import Aborted, Advanced, Orders, Saved, Working, send
 from artifactstore.runs.registry import ImportedSource, load_evaluator, require_approved_source
 from artifactstore.runs.summary import DamagedChunkError, draft_result
-from artifactstore.slices.table import TABLE_FILE, map_table
 from artifactstore.text import count
 from manifests.digest import to_hex
 from manifests.errors import ArtstoreError, IntegrityError, NotApprovedError, StoreBusyError
@@ -109,9 +108,8 @@ class Worker:
         models = [self._models[name] for name in cell.models]
         artifacts = [cell.tokens.artifact, *(digest for model in models for digest in model.weights.artifacts)]
         self.inputs.start_hashing(artifacts)
-        table = map_table(self.inputs.folder(cell.tokens.artifact) / TABLE_FILE)
         chunk = Chunk(
-            table.slice(task.number * cell.chunk_rows, cell.chunk_rows),
+            self.inputs.table(cell.tokens).slice(task.number * cell.chunk_rows, cell.chunk_rows),
             device="cuda" if self._orders.gpus else "cpu",
             advance=lambda tokens: self._tell(Advanced(int(tokens))),
             fetch_models=partial(self.inputs.model_files, models),

@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 
+import pyarrow as pa
+
 from artifactstore.plugin import ModelFiles
+from artifactstore.slices.table import TABLE_FILE, map_table
 from artifactstore.store.core import ArtifactStore
 from artifactstore.store.view import View
 from manifests.digest import Digest
-from manifests.spec import Model
+from manifests.spec import Model, Tokens
 
 
 class InputViews(ExitStack):
@@ -19,6 +23,7 @@ class InputViews(ExitStack):
         self._store, self._quick = store, quick
         self._hasher = self.enter_context(ThreadPoolExecutor(max_workers=1))
         self._views: dict[Digest, tuple[View, Future[None]]] = {}
+        self._mapped = lru_cache(maxsize=1)(map_table)  # mapping reads every batch's header, so not for each chunk
 
     def start_hashing(self, artifacts: Iterable[Digest]) -> None:
         for digest in artifacts:
@@ -31,6 +36,9 @@ class InputViews(ExitStack):
         view, hashed = self._views[digest]
         hashed.result()
         return view.folder
+
+    def table(self, tokens: Tokens) -> pa.Table:
+        return self._mapped(self.folder(tokens.artifact) / TABLE_FILE)
 
     def model_files(self, models: Sequence[Model]) -> list[ModelFiles]:
         return [ModelFiles(model.name, model.weights, *map(self.folder, model.weights.artifacts)) for model in models]

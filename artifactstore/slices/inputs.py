@@ -31,6 +31,7 @@ class Tally:
     lengths: Counter[int] = field(default_factory=Counter)  # sequences, by their number of tokens
     targets: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
+    has_bytes: bool = True
 
     @property
     def tokens(self) -> int:
@@ -46,6 +47,7 @@ def encode_slice(store: ArtifactStore, piece: Slice, encoder: Encoder, tally: Ta
             tally.left_out.update(reason for reason in encoded if isinstance(reason, str))
             tally.lengths.update(len(row.tokens) for row in rows)
             tally.targets += sum(end - start for row in rows for start, end in row.spans)
+            tally.has_bytes &= all(row.bytes is not None for row in rows)
             if rows:
                 yield rows
             advance(len(batch))
@@ -134,4 +136,5 @@ class SliceInputs:
             targets=tally.targets,
             longest=max(tally.lengths),
             left_out=dict(sorted(tally.left_out.items())),
+            has_bytes=tally.has_bytes,
         )

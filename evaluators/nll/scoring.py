@@ -13,7 +13,7 @@ from evaluators.facts import Facts
 from evaluators.nll.measures import MEASURES, Measure
 from evaluators.paired import same_tokens
 from evaluators.rows_file import LABELS
-from manifests.spec import Cell, Tokens
+from manifests.spec import Tokens
 
 # Each bucket of positions is about 1.4 times as wide as the last.
 POSITION_EDGES = np.unique(np.round(2 ** np.arange(0, 31, 0.5)).astype(np.int64))
@@ -40,7 +40,7 @@ def plan_scoring(
     notes, comparable = list(notes), list(measures)
     for name in inputs.slices:
         on_slice = [each for each in cells if each.slice == name]
-        has_bytes = all(inputs.table(table)["bytes"].null_count == 0 for table in _tables(on_slice))
+        has_bytes = all(each.tokens.has_bytes for each in on_slice)
         alike = all(same_tokens(on_slice[0], other) for other in on_slice)
         comparable = [each for each in comparable if (has_bytes if each.per == "bytes" else alike)]
         if not alike:
@@ -58,10 +58,6 @@ def plan_scoring(
         notes=notes,
         memory_bytes=models.memory_bytes(cells),
     )
-
-
-def _tables(cells: Sequence[Cell]) -> list[Tokens]:
-    return list({each.tokens.artifact: each.tokens for each in cells}.values())
 
 
 def score_chunk(chunk: Chunk, params: Any) -> pa.Table:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from artifactstore.plugin import Chunk, Finished, FinishedCell, Summary
 from artifactstore.runs.inputs import InputViews
 from artifactstore.runs.registry import load_evaluator
-from artifactstore.slices.table import TABLE_FILE, from_table, map_table
+from artifactstore.slices.table import from_table
 from manifests.result import AnyView, Comparison
 from manifests.spec import Spec
 from tests.support.slices import write_jsonl
@@ -56,7 +56,7 @@ def evaluated(store, evaluator, models, rows, *, chunk_rows=None, dropped=(), **
     with InputViews(store) as views:
         for cell in (cell for cell in spec.cells if cell.model not in dropped):
             files = views.model_files([named[name] for name in cell.models])
-            table, step = map_table(views.folder(cell.tokens.artifact) / TABLE_FILE), chunk_rows or cell.chunk_rows
+            table, step = views.table(cell.tokens), chunk_rows or cell.chunk_rows
             token_rows[cell.model] = from_table(table)
             chunks = (
                 Chunk(table.slice(at, step), "cpu", lambda tokens: None, files.copy)
