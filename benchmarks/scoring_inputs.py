@@ -14,6 +14,7 @@ from benchmarks.harness import data_file
 
 DISTILGPT2, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 CONTEXT = 1024
+LONGEST_CHAT = 3000  # characters; lm-eval would cut a row that outgrows the context
 
 # Random weights in a shape of interest.
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -86,7 +87,8 @@ def workloads(scale: int, on_gpu: bool) -> Iterator[Workload]:
     def random_ids(count: int, length: int) -> Rows:
         return [{"tokens": draw.choices(range(128_000), k=length)} for _ in range(count)]
 
-    chats = [{"messages": row["messages"]} for row in read_lines("self_instruct_chat.jsonl")[: 12 * scale]]
+    chats = [{"messages": row["messages"]} for row in read_lines("self_instruct_chat.jsonl")]
+    chats = [row for row in chats if len(str(row)) <= LONGEST_CHAT][: 12 * scale]
     short = _passages([draw.randint(2, 10) for _ in range(250 * scale)])
     mixed = _passages([int(2 ** draw.uniform(1, 9.2)) for _ in range(20 * scale)])
     yield Workload("distilgpt2, GSM8K questions and answers", DISTILGPT2, questions(24 * scale), "2x")
