@@ -23,6 +23,8 @@ from artifactstore.cli.render import fitted, is_terminal
 from artifactstore.text import printable
 from manifests.errors import ArtstoreError
 
+POSITIVE: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
+
 
 @dataclass
 class App:

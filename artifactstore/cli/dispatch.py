@@ -18,24 +18,12 @@ from manifests.errors import ArtstoreError
 
 SECTIONS = {
     "Start": ("demo", "init"),
-    "Store": (
-        "add",
-        "slice",
-        "ls",
-        "show",
-        "get",
-        "diff",
-        "lineage",
-        "withdraw",
-        "verify",
-        "repair",
-        "average",
-        "rm",
-        "gc",
-    ),
+    "Store": ("add", "slice", "get", "average", "withdraw"),
+    "Browse": ("ls", "show", "diff", "lineage"),
     "Run": ("prepare", "approve", "revoke", "eval", "status", "logs", "cancel"),
     "Read": ("result", "report", "audit"),
     "Share": ("push", "pull", "keys"),
+    "Upkeep": ("verify", "repair", "rm", "gc"),
 }
 
 _GO_ON = "Finished work is kept; run the command again to go on."

@@ -1,0 +1,35 @@
+"""What the commands say of an artifact in short."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from artifactstore.api import Artifact
+from artifactstore.text import count
+
+_COUNTED = {"parameters": "parameter", "rows": "row", "tokens": "token"}
+
+
+def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
+    """An artifact's facts stand beside its other fields, and give way to them."""
+    own = {
+        "digest": artifact.digest,
+        "kind": artifact.kind,
+        "names": names,
+        "size": artifact.manifest.size,
+        "file_count": len(artifact.manifest.files),
+        "parents": artifact.parents,
+        "withdrawn_parents": artifact.withdrawn_parents,
+        "origins": artifact.origins,
+        "only_named": artifact.only_named,
+    }
+    return own | artifact.facts | own
+
+
+def gist(summary: dict[str, Any]) -> str:
+    """The few facts that tell an artifact from its neighbours."""
+    parts = [str(summary[fact]) for fact in ("architecture", "method") if summary.get(fact)]
+    parts += [f"rank {summary['rank']}"] if "rank" in summary else []
+    parts += [count(summary[fact], noun) for fact, noun in _COUNTED.items() if isinstance(summary.get(fact), int)]
+    parts += [str(summary["dtype"])] if "dtype" in summary else []
+    parts += ["only named"] if summary["only_named"] else []
+    return ", ".join(parts)
