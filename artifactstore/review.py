@@ -42,6 +42,7 @@ def review(store: Volume | None, document: SpecDocument, *, late_gate: bool) -> 
 
 def _fields(spec: Spec, store: Volume | None) -> Iterator[Field]:
     source = f"{count(len(spec.evaluator.modules), 'module')} of source, {short(fingerprint(spec.evaluator.modules))}"
+    yield "Title", spec.title
     yield "Evaluator", f"{spec.evaluator.name} ({source})"
     yield from _models(spec)
     for data_slice in spec.slices:

@@ -154,6 +154,7 @@ class Spec(Record, frozen=True, forbid_unknown_fields=True):
     memory_bytes: int  # the least that a worker needs to hold one cell's models
     caveats: tuple[str, ...] = ()  # what bears on the verdict, which the approver and every reader of it are told
     cell_keys: tuple[Digest, ...] = ()  # under which each cell's chunks lie; format 1 derives them
+    title: str = ""  # the question in the author's words, for listings and the report
     format: Literal[1, 2] = 2
 
     @property

@@ -93,6 +93,7 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
         memory_bytes=plan.memory_bytes,
         caveats=(*bound.caveats, *split_caveats(recipe.slices), *plan.caveats),
         cell_keys=_cell_keys(source, plan, models),
+        title=recipe.title,
     )
     return spec, first_row
 

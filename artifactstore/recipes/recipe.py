@@ -37,6 +37,7 @@ class RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
 
     evaluator: str
     slices: Annotated[dict[str, str | SliceRecipe], msgspec.Meta(min_length=1)]
+    title: Annotated[str, msgspec.Meta(max_length=200)] = ""
     models: dict[str, str | ModelRecipe] = {}
     params: dict[str, Any] = {}
     limits: LimitsRecipe = msgspec.field(default_factory=LimitsRecipe)
@@ -80,6 +81,7 @@ class RecipeText:
 @dataclass(frozen=True)
 class Recipe:
     source: RecipeText
+    title: str
     evaluator: str
     models: dict[str, str | ModelRecipe]
     slices: dict[str, SliceRecipe]
@@ -100,7 +102,15 @@ def read_recipe(file: Path) -> Recipe:
     slices = {name: SliceRecipe(source=s) if isinstance(s, str) else s for name, s in written.slices.items()}
     limits = _limits(source, written.limits)
     return Recipe(
-        source, written.evaluator, written.models, slices, written.params, limits, written.gate, written.evidence
+        source,
+        " ".join(written.title.split()),
+        written.evaluator,
+        written.models,
+        slices,
+        written.params,
+        limits,
+        written.gate,
+        written.evidence,
     )
 
 

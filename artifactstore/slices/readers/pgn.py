@@ -5,11 +5,10 @@ python-chess is optional, so all that needs it lies in `pgn_parser`, which is im
 
 from collections.abc import Iterator
 from contextlib import closing
-from importlib.util import find_spec
 
+from artifactstore.extras import require_extra
 from artifactstore.slices.columns import CONTENT, LAYOUTS
 from artifactstore.slices.readers.reader import RawRow, Reading, SourceFile
-from manifests.errors import BadInputError
 
 _SKIP = 'Correct or remove the game, or leave such games out with `damaged = "skip"` (`--damaged skip`).'
 _NO_RESULT = "this game has no result, though earlier ones do, so it may be cut short"
@@ -17,12 +16,7 @@ _NO_RESULT = "this game has no result, though earlier ones do, so it may be cut 
 
 def require_python_chess() -> None:
     """Call this before importing a module that imports `chess`."""
-    found = find_spec("chess")
-    if found is None or found.origin is None:  # a folder named chess has no origin
-        raise BadInputError(
-            "Chess needs the package python-chess, which is GPL-licensed and so not installed by default",
-            hint='Run `pip install ".[chess]"` in your clone of artstore.',
-        )
+    require_extra("chess", "chess", "Chess, which is read with the GPL-licensed python-chess,")
 
 
 def read_pgn(file: SourceFile, reading: Reading) -> Iterator[RawRow]:

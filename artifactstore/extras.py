@@ -1,0 +1,14 @@
+"""Libraries that few users need are extras. One that is missing names its install command."""
+
+from importlib.util import find_spec
+
+from manifests.errors import BadInputError
+
+
+def require_extra(extra: str, module: str, needed_for: str) -> None:
+    """Does not import the module, which may be slow or have effects."""
+    found = find_spec(module)
+    if found is None or found.origin is None:  # a folder that merely has the module's name has no origin
+        raise BadInputError(
+            f"{needed_for} needs the `{extra}` extra", f'Run `pip install ".[{extra}]"` in your clone of artstore.'
+        )
