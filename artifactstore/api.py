@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 from artifactstore.store import names, refs, specs
 from artifactstore.store.artifacts import Artifact as Artifact
 from artifactstore.store.artifacts import Files, all_artifacts, find_artifact
+from artifactstore.store.names import Tag as Tag
 from artifactstore.store.specs import SpecSummary as SpecSummary
 from artifactstore.store.volume import Volume, find_root, is_store
 from artifactstore.text import parse_duration
@@ -213,8 +214,8 @@ class Store:
         found = [artifact for artifact in all_artifacts(self._volume) if kind in (None, artifact.kind)]
         if name is None:
             return found
-        histories = names.histories(self._volume).items()
-        named = {digest for each, versions in histories if fnmatchcase(each, name) for digest in versions}
+        tags = (tag for each, tags in names.histories(self._volume).items() if fnmatchcase(each, name) for tag in tags)
+        named = {tag.digest for tag in tags if not tag.withdrawn}
         return [artifact for artifact in found if artifact.digest in named]
 
     def names(self) -> dict[Digest, list[str]]:
@@ -223,7 +224,22 @@ class Store:
 
     def history(self, name: str) -> list[Digest]:
         """What a name has meant, from version 1 on."""
+        return names.digests_of(self.tags(name))
+
+    def tags(self, name: str) -> list[Tag]:
+        """A name's versions with their dates, from version 1 on, also those that were withdrawn."""
         return names.history(self._volume, name)
+
+    def tag(self, ref: str, name: str) -> Tag:
+        """Make an artifact the newest version of a name."""
+        with self._volume.writing():
+            return names.assign(self._volume, name, self.resolve(ref).digest)
+
+    def untag(self, name: str) -> Tag:
+        """Withdraw a name, and give its last version. Nothing is freed, and `name@vN` keeps its meaning."""
+        newest = refs.standing_history(self._volume, name)[-1]
+        names.withdraw(self._volume, newest)
+        return self.tags(name)[newest.version - 1]
 
     def complete(self, start: str, *, specs_only: bool = False) -> list[str]:
         """The refs that start with this text."""

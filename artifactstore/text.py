@@ -1,6 +1,7 @@
 """Values as people read and type them."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 
 from manifests.errors import BadInputError
@@ -49,6 +50,16 @@ def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.3g} s"
     return f"{seconds / 60:.3g} min" if seconds < 3_600 else f"{round(seconds / 3_600, 1):g} h"
+
+
+def timestamp(seconds_ahead: float = 0) -> str:
+    """RFC 3339 in UTC, in a form that sorts as text."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds_ahead))
+
+
+def day(moment: str | None) -> str:
+    """The date of a timestamp. One that was never recorded is a dash."""
+    return moment[:10] if moment else "-"
 
 
 def parse_duration(text: str) -> float:

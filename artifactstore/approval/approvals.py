@@ -8,7 +8,7 @@ from pathlib import Path
 
 from artifactstore.approval.keys import PublicKey, SigningKey
 from artifactstore.approval.late_gate import is_late_gate
-from artifactstore.approval.signing import SignedApproval, sign, timestamp
+from artifactstore.approval.signing import SignedApproval, sign
 from artifactstore.approval.trust import Trust
 from artifactstore.outputs import write_whole
 from artifactstore.specs.history import earlier_specs, require_prepared
@@ -17,6 +17,7 @@ from artifactstore.store import records
 from artifactstore.store.disk import VERIFY_HINT
 from artifactstore.store.specs import RunPaths, SpecPaths, is_sealed, load_spec, retired
 from artifactstore.store.volume import Volume
+from artifactstore.text import timestamp
 from manifests.attestation import APPROVAL_TYPE, Approval, Envelope, Resource
 from manifests.codec import Mark, decode, encode
 from manifests.digest import Digest, short

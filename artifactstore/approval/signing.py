@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 from artifactstore.approval.keys import PublicKey, SigningKey
@@ -23,11 +22,6 @@ from manifests.attestation import (
 from manifests.codec import encode
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError, IntegrityError
-
-
-def timestamp(seconds_ahead: float = 0) -> str:
-    """RFC 3339 in UTC, in a form that sorts as text."""
-    return (datetime.now(UTC) + timedelta(seconds=seconds_ahead)).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def sign(key: SigningKey, predicate_type: str, subjects: Sequence[Resource], predicate: Any) -> Envelope:

@@ -18,7 +18,7 @@ from manifests.errors import ArtstoreError
 
 SECTIONS = {
     "Start": ("demo", "init"),
-    "Store": ("add", "slice", "get", "average", "withdraw"),
+    "Store": ("add", "slice", "get", "tag", "untag", "average", "withdraw"),
     "Browse": ("ls", "show", "diff", "lineage"),
     "Run": ("prepare", "approve", "revoke", "eval", "status", "logs", "cancel"),
     "Read": ("result", "report", "audit"),

@@ -174,6 +174,39 @@ def get_command(app: App, ref: str, dest: Path) -> None:
     app.report(written, list)
 
 
+@click.command("tag")
+@click.argument("ref", shell_complete=complete_ref)
+@click.argument("name")
+@pass_app
+def tag_command(app: App, ref: str, name: str) -> None:
+    """Give an artifact a name, without copying it.
+
+    It becomes the name's next version.
+
+    \b
+    Example:
+      artstore tag run@v7 best
+    """
+    tag = app.store.tag(ref, name)
+    app.report(tag, lambda: [f"{tag.ref} is {short(tag.digest)}"])
+
+
+@click.command("untag")
+@click.argument("name", shell_complete=complete_ref)
+@pass_app
+def untag_command(app: App, name: str) -> None:
+    """Withdraw a name, without freeing anything.
+
+    NAME@vN keeps its meaning, and a later `tag` goes on from the next number.
+
+    \b
+    Example:
+      artstore untag best
+    """
+    tag = app.store.untag(name)
+    app.report(tag, lambda: [f"Withdrew the name {name}. It last meant {tag.ref}, which is {short(tag.digest)}"])
+
+
 @click.command("withdraw")
 @click.argument("ref", shell_complete=complete_ref)
 @click.option("--parent", required=True, metavar="REF", shell_complete=complete_ref, help="What it was not made from.")

@@ -12,6 +12,7 @@ from artifactstore.store.artifacts import HEX
 from artifactstore.store.disk import damaged, read_record
 from artifactstore.store.specs import ATTEMPT_NAME, RETIRED, TASK_NAME
 from artifactstore.store.volume import MARKER, StoreFormat
+from artifactstore.text import timestamp
 from manifests.codec import Mark, encode
 from manifests.digest import Digest, digest_of, from_hex, short
 from manifests.errors import IntegrityError
@@ -62,7 +63,10 @@ def _check_names(found: Inspection, artifacts: Collection[Digest]) -> None:
     by_half = {half: digest for digest in artifacts for half in _halves(digest)}
     with suppress(IntegrityError):
         for name in names.all_names(found.store):
-            for path in names.version_files(found.store, name):
+            newest, ends = names.recorded_numbers(found.store, name)
+            for path in (names.withdrawal_name(name, number) for number in sorted(ends)):
+                found.read(path, names.Withdrawal, _losing_date(found, path))
+            for path in (names.version_name(name, number) for number in range(1, newest + 1)):
                 version = found.read(path, names.Version, _losing_version(found, path))
                 if version and version.artifact not in artifacts:
                     for meant in filter(None, map(by_half.get, _halves(version.artifact))):
@@ -72,6 +76,10 @@ def _check_names(found: Inspection, artifacts: Collection[Digest]) -> None:
 
 def _halves(digest: Digest) -> tuple[str, str]:
     return digest[-64:-32], digest[-32:]
+
+
+def _losing_date(found: Inspection, path: str) -> Remedy:
+    return found.rewriting(path, names.Withdrawal(timestamp()), "writes it again, with today's date.")
 
 
 def _losing_version(found: Inspection, path: str) -> Remedy:

@@ -6,8 +6,13 @@ entries in a folder, hence the folders named by a digest's first two digits.
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self, cast, get_args
 
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from artifactstore.store.names import Tag, digests_of
 from manifests.artifact import Manifest, folders_of
 from manifests.codec import Record
 from manifests.digest import Digest, digest_of, from_hex, to_hex
@@ -33,9 +38,31 @@ _AWKWARD = re.compile(r"(?i)(^|/)\.(git|gitattributes|gitignore|gitmodules|cache
 
 
 class NameRecord(Record, frozen=True):
+    """What is absent is left out, so that a name of 0.1.0 gives the record that its backups hold."""
+
     name: str
     versions: tuple[Digest, ...]
-    format: Literal[1] = 1
+    dates: dict[str, str] | UnsetType = UNSET  # by `name@vN`, as are the next two
+    because: dict[str, Digest] | UnsetType = UNSET
+    withdrawn: dict[str, str] | UnsetType = UNSET
+    format: Literal[1, 2] = 2  # only one with `withdrawn` is written as 2
+
+    @classmethod
+    def of(cls, tags: Sequence[Tag]) -> Self:
+        dates = {tag.ref: tag.date for tag in tags if tag.date}
+        because = {tag.ref: tag.because for tag in tags if tag.because}
+        withdrawn = {tag.ref: tag.withdrawn for tag in tags if tag.withdrawn}
+        versions = tuple(digests_of(tags))
+        return cls(tags[0].name, versions, dates or UNSET, because or UNSET, withdrawn or UNSET, 2 if withdrawn else 1)
+
+    @property
+    def tags(self) -> list[Tag]:
+        dates, because, withdrawn = self.dates or {}, self.because or {}, self.withdrawn or {}
+        bare = (Tag(self.name, number, digest) for number, digest in enumerate(self.versions, start=1))
+        return [
+            replace(tag, date=dates.get(tag.ref), because=because.get(tag.ref), withdrawn=withdrawn.get(tag.ref))
+            for tag in bare
+        ]
 
 
 class RecordPath(NamedTuple):

@@ -38,7 +38,7 @@ LARGEST_RECORD = 512 * 2**20
 DISTRUST = "The remote is damaged or was changed by hand. Ask its owner to push to a new one."
 
 T = TypeVar("T")
-Histories = dict[str, list[tuple[Digest, ...]]]
+Histories = dict[str, list[NameRecord]]
 
 
 class PulledArtifact(msgspec.Struct, frozen=True):
@@ -111,18 +111,21 @@ class RemoteIndex:
         """What each name has meant. It has several histories only if stores that disagree pushed it."""
         found: Histories = defaultdict(list)
         records = self.parse(self.about("names", subjects), NameRecord).values()
-        for record in sorted(records, key=lambda record: -len(record.versions)):
+        for record in sorted(records, key=lambda record: (-len(record.versions), -len(record.withdrawn or ()))):
             if not names.is_name(record.name) or not record.versions:
                 raise IntegrityError(f'The record of the name "{record.name}" is not one of ours', hint=DISTRUST)
-            if not any(longer[: len(record.versions)] == record.versions for longer in found[record.name]):
-                found[record.name].append(record.versions)
+            if not any(longer.versions[: len(record.versions)] == record.versions for longer in found[record.name]):
+                found[record.name].append(record)
         return found
 
     def resolve(self, ref: str) -> Digest:
         """The artifact or spec here that a name, `name@vN`, a digest's start or a spec file means."""
-        name, _, number = ref.partition("@v")
+        name = ref.partition("@v")[0]
         if names.is_name(name) and (histories := self.histories([name_digest(name)]).get(name)):
-            matches = {versions[-1] for versions in histories} if ref == name else _at_version(histories, number)
+            tags = [tag for record in histories for tag in (record.tags[-1:] if ref == name else record.tags)]
+            if ref == name and all(tag.withdrawn for tag in tags):
+                raise NotFoundError(f"The name {name} was withdrawn in {self.address}", f"It last meant {tags[0].ref}")
+            matches = {tag.digest for tag in tags if ref in (name, tag.ref)}
         else:
             start = digest_start(read_spec_file(Path(ref)).digest if os.path.isfile(ref) else ref)
             digests = {path.digest for path in self.all("manifests", "inputs", "specs")}
@@ -149,10 +152,6 @@ class RemoteIndex:
         if digest_of(data) != path.digest:
             raise IntegrityError(f"{self.describe(path)} does not match the digest in its name", hint=DISTRUST)
         return data
-
-
-def _at_version(histories: Iterable[tuple[Digest, ...]], number: str) -> set[Digest]:
-    return {digest for versions in histories for each, digest in enumerate(versions, 1) if str(each) == number}
 
 
 @dataclass
@@ -275,12 +274,19 @@ def _is_blob(blob: Digest, staged: Path, found: Digest) -> bool:
 def _take_names(store: Volume, pushed: Histories) -> tuple[dict[str, Digest], dict[str, list[Digest]]]:
     taken, left = {}, {}
     for name, histories in sorted(pushed.items()):
-        ours = tuple(names.history(store, name))
-        if ours in histories or (not ours and len(histories) == 1 and names.adopt(store, name, histories[0])):
-            taken[name] = (ours or histories[0])[-1]
-        else:
-            left[name] = [versions[-1] for versions in histories]
+        if not names.history(store, name) and len(histories) == 1:
+            names.adopt(store, histories[0].tags)
+        ours = names.history(store, name)
+        if _meaning(ours) not in (_meaning(record.tags) for record in histories):
+            left[name] = [record.versions[-1] for record in histories]
+        elif not ours[-1].withdrawn:
+            taken[name] = ours[-1].digest
     return taken, left
+
+
+def _meaning(tags: Sequence[names.Tag]) -> list[tuple[Digest, bool]]:
+    """Without the dates, in which two stores that agree may differ."""
+    return [(tag.digest, bool(tag.withdrawn)) for tag in tags]
 
 
 def _from_its_origin(store: Volume, artifact: Artifact) -> Artifact:

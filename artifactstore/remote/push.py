@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, Self, get_args
 import msgspec
 
 from artifactstore.approval.keys import SigningKey
-from artifactstore.approval.signing import SignedCell, timestamp
+from artifactstore.approval.signing import SignedCell
 from artifactstore.remote import layout
 from artifactstore.remote.backend import Remote, origin_serves
 from artifactstore.remote.consent import may_be_listed, notes_to_send, require_no_inputs, require_no_paths
@@ -32,7 +32,7 @@ from artifactstore.store.pins import slow_writers, using
 from artifactstore.store.refs import identify
 from artifactstore.store.specs import CHUNKS, SpecPaths, chunk_folder, is_sealed, is_spec, load_spec, pulled_for
 from artifactstore.store.volume import Volume
-from artifactstore.text import count
+from artifactstore.text import count, timestamp
 from manifests.codec import Record, encode
 from manifests.digest import Digest, digest_of, short, to_hex
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError
@@ -111,8 +111,8 @@ class PushPlan:
         self.is_backup, self.may_be_public = False, True
         self._histories = names.histories(store)  # a name that cannot be read stops only a backup
         self._labels: dict[Digest, list[str]] = {}
-        for name, versions in self._histories.items():
-            names.add_labels(self._labels, name, versions)
+        for tags in self._histories.values():
+            names.add_labels(self._labels, tags)
         self.whole: dict[Digest, Artifact] = {}
         self.results: set[Digest] = set()
         self._specs: set[Digest] = set()
@@ -201,11 +201,10 @@ class PushPlan:
                 if not self._with_inputs:
                     require_no_paths(artifact, self.label(artifact))
                 self._add_artifact(artifact, whole=True)
-        for name, history in self._histories.items():
-            versions = list(history)
-            while versions and versions[-1] not in self.whole:
-                versions.pop()
-            self._add_name(name, versions)
+        for tags in self._histories.values():
+            if any(tag.digest in self.whole for tag in tags):
+                # Withdrawn versions go too, or whoever pulls the name would give their numbers out again.
+                self._add_name(tags[: max(tag.version for tag in tags if tag.withdrawn or tag.digest in self.whole)])
 
     def _add_everything(self, key: Callable[[], SigningKey]) -> None:
         graph = Graph(self.store)
@@ -221,8 +220,8 @@ class PushPlan:
                 self._add_result(spec, SpecPaths(spec).seal)
             else:
                 self._add_cells(spec, key)
-        for name, versions in self._histories.items():
-            self._add_name(name, versions)
+        for tags in self._histories.values():
+            self._add_name(tags)
 
     def _add_artifact(self, artifact: Artifact, *, whole: bool) -> None:
         if whole:
@@ -275,10 +274,10 @@ class PushPlan:
         found = {number: records.read(self.store, f"{folder}/{number}", ChunkRecord) for number in numbers}
         return {number: chunk.blob for number, chunk in found.items() if chunk and has_blob(self.store, chunk.blob)}
 
-    def _add_name(self, name: str, versions: list[Digest]) -> None:
-        if versions:
-            record = NameRecord(name, tuple(versions))
-            self._add_record("names", (layout.name_digest(name), versions[-1]), encode(record), f"the name {name}")
+    def _add_name(self, tags: list[names.Tag]) -> None:
+        if tags:
+            about = layout.name_digest(tags[-1].name), tags[-1].digest
+            self._add_record("names", about, encode(NameRecord.of(tags)), f"the name {tags[-1].name}")
 
     def _add_record(self, kind: RecordKind, about: tuple[Digest, ...], data: bytes, owner: str) -> None:
         self._records[RecordPath(kind, about, digest_of(data))] = (data, owner)

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from artifactstore.approval.approvals import ApprovedSpec, latest_approval
-from artifactstore.approval.signing import timestamp
 from artifactstore.machine import has_exited, this_machine
 from artifactstore.store import records
 from artifactstore.store.artifacts import digests_in
@@ -24,6 +23,7 @@ from artifactstore.store.blobs import put_blob, read_blob
 from artifactstore.store.disk import flush_each, read_file
 from artifactstore.store.specs import ATTEMPT_NAME, TASK_NAME, RunPaths, SpecPaths, chunk_folder, is_sealed
 from artifactstore.store.volume import Volume
+from artifactstore.text import timestamp
 from manifests.codec import Mark
 from manifests.digest import Digest, short, to_hex
 from manifests.errors import BadInputError, IntegrityError

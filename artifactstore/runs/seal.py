@@ -4,12 +4,13 @@ from importlib.metadata import version
 
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.approval.keys import SigningKey
-from artifactstore.approval.signing import sign, timestamp
+from artifactstore.approval.signing import sign
 from artifactstore.results.find import read_result
 from artifactstore.runs.ledger import Attempts, attempts_of
 from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.specs import SpecPaths
+from artifactstore.text import timestamp
 from manifests import attestation as slsa
 from manifests.references import references
 from manifests.run import Attempt, Draft, Environment

@@ -63,7 +63,7 @@ class Graph:
         # Referrers first: what they name was written before them, so a writer beside this cannot look like damage.
         for name in names.all_names(volume):
             with self.noting_faults(name):
-                names.add_labels(self.labels, name, names.history(volume, name))
+                names.add_labels(self.labels, names.history(volume, name))
         for digest in digests_in(volume, SPECS):
             with self.noting_faults(digest):
                 if has_spec_records(volume, digest):

@@ -11,11 +11,13 @@ from artifactstore.store import names
 from artifactstore.store.artifacts import ARTIFACTS, Artifact, digests_in, has_artifact, load_artifact
 from artifactstore.store.specs import SPECS, has_spec_records, is_spec
 from artifactstore.store.volume import Volume
+from artifactstore.text import day
 from manifests.digest import PREFIX, Digest, from_hex, short, to_hex
 from manifests.errors import BadInputError, IntegrityError
 from manifests.spec import SpecDocument
 
 FEWEST_DIGITS = 8  # with fewer, a mistyped name could be the start of some digest
+EVERY_VERSION = "@*"
 _DIGITS = re.compile("[0-9a-f]{1,64}")
 _VERSIONED = re.compile(r"(.+)@v(\d{1,9})")
 
@@ -28,6 +30,28 @@ def resolve(volume: Volume, ref: str) -> Artifact:
     if is_spec(volume, digest):
         raise BadInputError(f"{ref} is a spec, not an artifact", hint="`artstore ls` lists the artifacts.")
     return load_artifact(volume, digest)
+
+
+def is_every_version(ref: str) -> bool:
+    return ref.endswith(EVERY_VERSION)
+
+
+def every_version(volume: Volume, ref: str) -> list[names.Tag]:
+    """What `NAME@*` means, oldest first: all versions since the name was last withdrawn, also those that are gone."""
+    name = ref.removeprefix("store:").removesuffix(EVERY_VERSION)
+    return [tag for tag in standing_history(volume, name) if not tag.withdrawn]
+
+
+def standing_history(volume: Volume, name: str) -> list[names.Tag]:
+    """That of a name which exists, and is not withdrawn."""
+    if not (tags := names.history(volume, name)):
+        raise _unknown(volume, name, name, "Give a name, without a version. `artstore ls` lists them.")
+    if tags[-1].withdrawn:
+        raise BadInputError(
+            f"The name {name} was withdrawn on {day(tags[-1].withdrawn)}",
+            hint=f"What it last meant is {tags[-1].ref}, and `artstore tag {tags[-1].ref} {name}` gives it back.",
+        )
+    return tags
 
 
 def refs_starting(volume: Volume, start: str) -> list[str]:
@@ -108,8 +132,13 @@ def _stored(volume: Volume, ref: str) -> Digest:
     ref = ref.removeprefix("store:")
     versioned = _VERSIONED.fullmatch(ref)
     name = versioned[1] if versioned else ref
-    if versions := names.history(volume, name):
-        return _version(volume, name, versions, int(versioned[2]) if versioned else len(versions))
+    if tags := names.history(volume, name):
+        if not versioned and tags[-1].withdrawn:
+            tags = standing_history(volume, name)
+        return _version(volume, name, names.digests_of(tags), int(versioned[2]) if versioned else len(tags))
+    if is_every_version(ref):
+        newest = every_version(volume, ref)[-1]
+        raise BadInputError(f"{ref} means every version, and only one will do here", f"Name one, such as {newest.ref}")
     matches = _starting_with(volume, digits) if (digits := digest_start(ref)) else []
     if len(matches) > 1:
         raise BadInputError(
@@ -117,14 +146,17 @@ def _stored(volume: Volume, ref: str) -> Digest:
             hint="Give more digits.",
         )
     if not matches:
-        known = {each.lower(): each for each in names.all_names(volume)}
-        nearest = [known[each] for each in difflib.get_close_matches(name.lower(), known, n=1)]
-        otherwise = hint_for_unknown(ref, "`artstore ls` lists what is there.")
-        raise BadInputError(
-            f'Nothing in the store at {volume.root} is called "{ref}"',
-            hint=f"Did you mean `{nearest[0]}`?" if nearest else otherwise,
-        )
+        raise _unknown(volume, ref, name, hint_for_unknown(ref, "`artstore ls` lists what is there."))
     return matches[0]
+
+
+def _unknown(volume: Volume, ref: str, name: str, otherwise: str) -> BadInputError:
+    known = {each.lower(): each for each in names.all_names(volume)}
+    nearest = [known[each] for each in difflib.get_close_matches(name.lower(), known, n=1)]
+    return BadInputError(
+        f'Nothing in the store at {volume.root} is called "{ref}"',
+        hint=f"Did you mean `{nearest[0]}`?" if nearest else otherwise,
+    )
 
 
 def _version(volume: Volume, name: str, versions: Sequence[Digest], number: int) -> Digest:

@@ -368,6 +368,21 @@ def test_a_pull_never_moves_a_name(hub, with_xet, store):
     assert Store("behind").history("best") == [first.digest]
 
 
+def test_a_withdrawn_name_stays_withdrawn_and_its_numbers_stay_used(hub, with_xet, store):
+    first, _ = (add_files(store, {"step": step}, name="best", kind="files") for step in (b"1", b"2"))
+    with_xet("push", "best@v1", TO)
+    with_xet("pull", TO, "--store", "early")
+    store.untag("best")
+    with_xet("push", "best@v1", TO)
+
+    assert "was withdrawn" in with_xet("pull", TO, "best", "--store", "new", code=2).stderr
+    assert "best is left as it was" in with_xet("pull", TO, "--store", "early").stdout
+    with_xet("pull", TO, "--store", "new")
+
+    assert Store("new").tags("best") == store.tags("best") and Store("new").names() == {}
+    assert Store("new").tag(first.digest, "best").ref == "best@v3"
+
+
 def test_a_name_that_two_stores_gave_different_meanings_is_not_guessed(hub, with_xet):
     for store in ("one", "two"):
         add_files(Store(store), {"from": store.encode()}, name="best", kind="files")

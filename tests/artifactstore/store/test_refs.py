@@ -62,9 +62,12 @@ def test_a_bad_name_is_refused_before_anything_is_stored(store, name):
 def test_a_history_from_elsewhere_is_adopted_only_where_it_contradicts_nothing(store, versions):
     first, second = (artifact.digest for artifact in versions)
 
-    assert names.adopt(store._volume, "new", [second, first])
-    assert names.adopt(store._volume, "best", [first, second, first])
-    assert not names.adopt(store._volume, "new", [first, second, first])
+    def adopt(name, digests):
+        return names.adopt(store._volume, [names.Tag(name, *version) for version in enumerate(digests, start=1)])
+
+    assert adopt("new", [second, first])
+    assert adopt("best", [first, second, first])
+    assert not adopt("new", [first, second, first])
     assert (store.history("new"), store.history("best")) == ([second, first], [first, second, first])
 
 
