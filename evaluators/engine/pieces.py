@@ -121,7 +121,7 @@ class Prefixes:
         self._sequences = [np.asarray(sequence, np.int32) for sequence in sequences]
         self._order = sorted(range(len(sequences)), key=lambda number: self._sequences[number].tobytes())
         in_order = [self._sequences[number] for number in self._order]
-        self._shared = [0, *(_common_length(before, after) for before, after in pairwise(in_order))]
+        self._shared = [0, *(common_length(before, after) for before, after in pairwise(in_order))]
         self._new = [len(sequence) - shared for sequence, shared in zip(in_order, self._shared, strict=True)]
 
     @property
@@ -161,7 +161,7 @@ class Prefixes:
         return Layout(self._order[first:last], ids[None, carried:], lines, tree)
 
 
-def _common_length(one: Ints, other: Ints) -> int:
+def common_length(one: Ints, other: Ints) -> int:
     length = min(len(one), len(other))
     differences = np.flatnonzero(one[:length] != other[:length])
     return int(differences[0]) if len(differences) else length
