@@ -25,6 +25,7 @@ from evaluators.engine.forward import Recount, batch_less, not_finite_error
 from evaluators.engine.kv_cache import DECODERS, NO_CACHE, Decoder, Growing, Steps, choose_decoder
 from evaluators.engine.model import Model
 from evaluators.engine.pieces import Piece, Prefixes
+from evaluators.engine.sample_text import StopStrings
 
 SLOTS = {"cpu": 128, "cuda": 256}  # completions in a batch
 _LIKELY_NUCLEUS = 64  # tokens; sorting the whole vocabulary can take longer than the forward pass
@@ -32,9 +33,9 @@ _BLOCK = 256  # of the vocabulary; a quantile is found among the blocks first
 
 
 class Completion(Growing):
-    def __init__(self, row: TokenRow, cap: int, seed: int) -> None:
+    def __init__(self, row: TokenRow, cap: int, seed: int, until: StopStrings | None = None) -> None:
         super().__init__(row, row.tokens.tolist(), len(row.tokens) + cap)
-        self._seed = seed
+        self._seed, self._until = seed, until
         self.start_again()
 
     def start_again(self) -> None:
@@ -55,7 +56,8 @@ class Completion(Growing):
         self.logprobs.append(logprob)
         self.model_logprobs.append(model_logprob)
         self.uniform = self._generator.random()
-        self.stopped, self.finished = stops, stops or len(self.tokens) == self.longest or not self.is_finite
+        self.stopped = stops or bool(self._until and self._until.end(self.tokens, len(self.row.tokens)))
+        self.finished = self.stopped or len(self.tokens) == self.longest or not self.is_finite
 
     @property
     def is_finite(self) -> bool:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, ResultSource, Summary
-from artifactstore.slices.text_tokens import PromptParams, TextParams, tokenise_text
+from artifactstore.slices.text_tokens import PromptParams, TextParams, tokenise_text, vocabulary_size
 from artifactstore.text import count, reasons
 from artifactstore.token_table import TokenRow
 from evaluators.generate.drawing import Params, Request, draw_chunk, generation_config, stop_tokens
@@ -60,6 +60,8 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     models = survey(inputs.models, params.dtype)
     reading = TextParams(**{name: getattr(params, name) for name in PromptParams.__struct_fields__})
     tokenised = tokenise_text(inputs, reading, prompts_only=True)
+    for model in inputs.models:
+        _require_usable_stops(model, tokenised.tokenizers[model.name], params)
     context, _ = models.windows(params.context, None)
     params = replace(params, chat_template=tokenised.params.chat_template, context=context)
     demands = {}
@@ -90,6 +92,16 @@ def _refuse_the_unusable(inputs: Inputs) -> None:
             raise BadInputError(
                 f"Slice {name} holds answers that were already sampled, not prompts",
                 hint="For a correction round, give the slice `verdicts` and a `template`.",
+            )
+
+
+def _require_usable_stops(model: ModelFiles, tokenizer: Any, params: Params) -> None:
+    for stop in params.stop:
+        if isinstance(stop, str) and tokenizer is None:
+            raise BadInputError(f"`stop` has {stop!r:.80}, and {model.name} has no tokenizer", hint="Give token ids.")
+        if isinstance(stop, int) and 0 < (size := vocabulary_size(model)) <= stop:
+            raise BadInputError(
+                f"`stop` has {stop}, and the vocabulary of {model.name} has ids 0 to {size - 1}", hint="Correct it."
             )
 
 
@@ -126,9 +138,10 @@ def _demand_caveats(demands: Sequence[_Demand], params: Params) -> Iterator[str]
 
 def _model_caveats(model: ModelFiles, tokenizer: Any, params: Params) -> Iterator[str]:
     stops = stop_tokens(model, tokenizer, params.stop)
-    if not stops:
+    end = getattr(tokenizer, "eos_token_id", None)
+    if not stops and not params.stop:
         yield f"{model.name} has no end token, so each of its samples runs to the cap. `stop` names one."
-    elif (end := getattr(tokenizer, "eos_token_id", None)) is not None and end not in stops:
+    elif end is not None and end not in stops and tokenizer.eos_token not in params.stop:
         yield f"{model.name} does not stop at its tokenizer's end token, {end}. `stop = [{end}]` would add it."
     config = generation_config(model)
     if ignored := [key for key, neutral in _NOT_APPLIED.items() if config.get(key) not in (None, neutral)]:

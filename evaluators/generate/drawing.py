@@ -5,7 +5,7 @@ What a row asks for (which samples, from which seeds, how long, and ended by whi
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -16,13 +16,13 @@ from msgspec import Meta
 from artifactstore.checkpoints.files import json_in
 from artifactstore.plugin import Chunk, ModelFiles
 from artifactstore.progress import Advance
-from artifactstore.slices.text_tokens import PromptParams, vocabulary_size
+from artifactstore.slices.text_tokens import PromptParams
 from artifactstore.slices.tokenizer import Tokenizers
 from artifactstore.token_table import TokenRow
 from evaluators.engine.params import Context, Dtype
+from evaluators.engine.sample_text import StopStrings, text_after
 from evaluators.facts import Facts
 from manifests.codec import encode
-from manifests.errors import BadInputError
 from manifests.samples import ORIGIN, Parent, Retry, Sample, Skip, origin_of
 from manifests.spec import Positive
 
@@ -53,8 +53,8 @@ class Params(PromptParams, frozen=True, kw_only=True):
     ] = 1.0
     seed: Annotated[int, Meta(description="With a row's id, the sample number and the round, it seeds a sample")] = 0
     stop: Annotated[
-        tuple[Annotated[int, Meta(ge=0)] | str, ...],
-        Meta(description="Tokens that end a sample besides the model's own end tokens, each as its id or its text"),
+        tuple[Annotated[int, Meta(ge=0)] | Annotated[str, Meta(min_length=1)], ...],
+        Meta(description="Strings and token ids that end a sample, besides the model's own end tokens"),
     ] = ()
     trajectory_cap: Annotated[
         Positive | None, Meta(description="The most tokens drawn for a sample and the earlier ones that it corrects")
@@ -122,23 +122,7 @@ def stop_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str])
     settings = (generation_config(model), config, config.get("text_config") or {})
     named = [*(each.get("eos_token_id") for each in settings), getattr(tokenizer, "eos_token_id", None)]
     own: int | list[int] = next((ids for ids in named if ids is not None), [])
-    return {*(own if isinstance(own, list) else [own]), *(_id_of(token, model, tokenizer) for token in further)}
-
-
-def _id_of(token: int | str, model: ModelFiles, tokenizer: Any) -> int:
-    if isinstance(token, int):
-        if 0 < (size := vocabulary_size(model)) <= token:
-            raise BadInputError(
-                f"`stop` has {token}, and the vocabulary of {model.name} has ids 0 to {size - 1}", hint="Correct it."
-            )
-        return token
-    ids: list[int] = [] if tokenizer is None else tokenizer.encode(token, add_special_tokens=False)
-    if len(ids) != 1:
-        raise BadInputError(
-            f"`stop` has {token!r:.80}, which for {model.name} is not one token but the ids {ids!s:.80}",
-            hint="Give the text of a single token, or its id.",
-        )
-    return ids[0]
+    return {*(own if isinstance(own, list) else [own]), *(each for each in further if isinstance(each, int))}
 
 
 def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
@@ -147,25 +131,47 @@ def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
 
     requests = [Request.of(row, params) for row in chunk.rows]
     slots = [(request, sample) for request in requests for sample in request.samples]
+    stops = _Stops.of(chunk.models[0], params)
     drawn = {
-        number: Completion(request.row, request.cap, request.seed(params.seed, sample))
+        number: Completion(request.row, request.cap, request.seed(params.seed, sample), stops.strings)
         for number, (request, sample) in enumerate(slots)
         if not request.skip
     }
-    path, tokenizer = "", None
+    path = ""
     if drawn:
         (model,) = load_models(chunk.models, params.dtype, chunk.device)
-        tokenizer = (found := Tokenizers().of(chunk.models[0])) and found.library
-        sampler = Sampler(params.temperature, params.top_p, stop_tokens(chunk.models[0], tokenizer, params.stop))
+        sampler = Sampler(params.temperature, params.top_p, stops.tokens)
         path = sampler.complete(model, list(drawn.values()), _progress(chunk, len(drawn)))
     records = [
         Skip(**request.slot(sample), reason=request.skip)
         if request.skip
-        else _sample(request, sample, drawn[number], tokenizer, params)
+        else _sample(request, sample, drawn[number], stops, params)
         for number, (request, sample) in enumerate(slots)
     ]
     columns = [[isinstance(each, Skip) for each in records], [msgspec.json.encode(each) for each in records]]
     return Facts(path).attached_to(pa.table(columns, _SCHEMA))
+
+
+@dataclass(frozen=True)
+class _Stops:
+    tokenizer: Any
+    tokens: Collection[int]
+    strings: StopStrings | None
+
+    @classmethod
+    def of(cls, model: ModelFiles, params: Params) -> Self:
+        tokenizer = (found := Tokenizers().of(model)) and found.library
+        strings = [each for each in params.stop if isinstance(each, str)]
+        until = StopStrings(strings, tokenizer) if strings else None
+        return cls(tokenizer, stop_tokens(model, tokenizer, params.stop), until)
+
+    def text(self, completion: "Completion") -> str | None:
+        """Up to the token or the string that ended it."""
+        if self.tokenizer is None:
+            return None
+        tokens = completion.tokens[:-1] if completion.tokens[-1] in self.tokens else completion.tokens
+        text = text_after(self.tokenizer, tokens, len(completion.row.tokens))
+        return self.strings.cut(text) if self.strings else text
 
 
 def _progress(chunk: Chunk, samples: int) -> Advance:
@@ -180,11 +186,11 @@ def _progress(chunk: Chunk, samples: int) -> Advance:
     return advance
 
 
-def _sample(request: Request, sample: int, completion: "Completion", tokenizer: Any, params: Params) -> Sample:
+def _sample(request: Request, sample: int, completion: "Completion", stops: _Stops, params: Params) -> Sample:
     prompt, ids = request.row.tokens.tolist(), completion.ids
     return Sample(
         **request.slot(sample),
-        text=None if tokenizer is None else _text(tokenizer, prompt, ids[:-1] if completion.stopped else ids),
+        text=stops.text(completion),
         finish_reason="stop" if completion.stopped else "length",
         seed=request.seed(params.seed, sample),
         max_new_tokens=params.max_new_tokens,
@@ -198,11 +204,3 @@ def _sample(request: Request, sample: int, completion: "Completion", tokenizer: 
         logprobs=tuple(round(value, _DECIMALS) for value in completion.logprobs),
         model_logprobs=tuple(round(value, _DECIMALS) for value in completion.model_logprobs),
     )
-
-
-def _text(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
-    """Decoded after the prompt's last token, since SentencePiece drops the space that begins a text."""
-    before, joined, alone = tokenizer.batch_decode(
-        [prompt[-1:], prompt[-1:] + ids, ids], clean_up_tokenization_spaces=False
-    )
-    return str(joined.removeprefix(before) if joined.startswith(before) else alone)

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,28 @@ def test_chat_rows_end_where_generate_would_end_them(store):
     assert "The generation config of m sets top_k, which is not applied." in drawn.outcome.spec.caveats
 
 
+def test_a_sample_ends_with_the_token_that_completes_a_stop_string(store, base):
+    tokenizer, settings = tiny_tokenizer(), {"n": 6, "max_new_tokens": 30}
+    free = draw(store, {"m": base}, stop=[], **settings).samples
+    # Each starts inside one token and ends inside another. The last would be completed by any text after a prompt.
+    stops = [each["text"][11:19] for each in free[::3] if each["text"][11:19]] + ["he", f"?{free[1]['text'][:2]}"]
+
+    stopped = draw(store, {"m": base}, stop=stops, **settings).samples
+
+    for whole, each in zip(free, stopped, strict=True):
+        texts = [tokenizer.decode(whole["completion_ids"][:end]) for end in range(1, len(whole["completion_ids"]) + 1)]
+        first = next((text for text in texts if any(stop in text for stop in stops)), None)
+        if first is None:
+            assert each == whole | {name: each[name] for name in ("logprobs", "model_logprobs")}
+        else:
+            assert each["completion_ids"] == whole["completion_ids"][: texts.index(first) + 1]
+            assert (each["text"], each["finish_reason"]) == (
+                re.split("|".join(map(re.escape, stops)), first)[0],
+                "stop",
+            )
+    assert 8 <= sum(each["text"] != whole["text"] for each, whole in zip(stopped, free, strict=True)) < len(free)
+
+
 def test_a_text_keeps_the_space_that_sentencepiece_would_drop(store):
     folder = save_model("words", "gpt2", tokenizer_size=None, vocab_size=3, bos_token_id=None, eos_token_id=None)
     backend = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "▁c": 2}, unk_token="▁a"))
@@ -137,7 +160,7 @@ def test_chunks_are_shared_across_names_and_never_across_policies(store, base):
 @pytest.mark.parametrize(
     ("rows", "params", "message"),
     [
-        (PROMPTS, {"stop": ["two and three"]}, "not one token"),
+        (PROMPTS, {"stop": [""]}, "stop"),
         (PROMPTS, {"stop": [320]}, "ids 0 to 319"),
         (PROMPTS, {"temperature": -1}, "temperature"),
         (PROMPTS, {"top_p": 0}, "top_p"),
