@@ -19,11 +19,11 @@ import pyarrow.compute as pc
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from evaluators.rows_file import RowsFile
-from evaluators.statistics import TAIL, Clusters, Floats, Measure, all_with_holm
+from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
 from evaluators.units import SliceUnits, Units
 from evaluators.verdicts import Finding, plain_verdict
 from evaluators.views import MOST_SLICES
-from manifests.result import AnyView, Comparison, Estimate
+from manifests.result import AnyView, Comparison, Estimate, Flips
 from manifests.rows import Row
 from manifests.spec import Cell, Spec
 
@@ -103,6 +103,10 @@ class Pair:
         if measure.relative:
             return self.candidate.estimate(measure, tail)
         return measure.estimate_difference(*self.candidate.counted(self.differences(measure), measure), tail)
+
+    def flips(self, measure: Accuracy) -> Flips:
+        differences = self.differences(measure)
+        return Flips(int((differences > 0).sum()), int((differences < 0).sum()))
 
 
 R = TypeVar("R", bound=Rows)
@@ -205,6 +209,7 @@ def _find(own: Summariser[R], pair: Pair, metrics: Metrics) -> Finding:
         same_tokens=pair.same_tokens,
         units=rows.units.count(counted),
         basis=f"It rests on {rows.units.in_words(counted)}.{widened}" if counted.any() else None,
+        flips={each.key: pair.flips(each) for each in comparable if isinstance(each, Accuracy)},
     )
 
 
@@ -222,6 +227,7 @@ def _conclude(own: Summariser[R], findings: Sequence[Finding]) -> list[Compariso
             own.verdict(each),
             each.units,
             each.basis,
+            flips=each.flips,
         )
         for each in adjusted
     ]

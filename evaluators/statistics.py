@@ -66,6 +66,10 @@ class Share(Measure):
         return difference_of_shares(totals, weights, clusters, tail)
 
 
+class Accuracy(Share):
+    """Each row is right or wrong, or has a share of right samples. A comparison counts the rows that flipped."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Distance(Measure):
     """How far apart or how alike two things are, which cannot lie outside its limits."""

@@ -1,12 +1,12 @@
 """The words in which every evaluator says how sure a difference is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from artifactstore.text import count
 from evaluators.statistics import Measure
-from manifests.result import Estimate
+from manifests.result import Estimate, Flips
 
 _NO_INTERVAL = "there is no interval, which needs independent units that differ"
 
@@ -26,6 +26,7 @@ class Finding:
     same_tokens: bool
     units: int  # the independent ones among the paired rows
     basis: str | None  # the same in words
+    flips: dict[str, Flips] = field(default_factory=dict)  # by the `key` of each measure that is an `Accuracy`
 
     @property
     def estimate(self) -> Estimate:

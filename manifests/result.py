@@ -35,6 +35,13 @@ class Estimate(msgspec.Struct, frozen=True):
         return not self.ci95[0] <= 0 <= self.ci95[1] and self.deciding_p < SIGNIFICANCE
 
 
+class Flips(msgspec.Struct, frozen=True):
+    """The rows on which a candidate does better than the baseline, and worse."""
+
+    gained: int
+    lost: int
+
+
 class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
     baseline: str
     candidate: str
@@ -44,6 +51,7 @@ class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
     verdict: str
     units: int | None = None  # the independent rows or groups that it rests on; if crossed, the fewer kind
     basis: str | None = None  # the same in words
+    flips: dict[str, Flips] = {}  # for those of `estimates` that are about right and wrong
 
     @property
     def headline(self) -> Estimate:
