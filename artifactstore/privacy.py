@@ -45,6 +45,11 @@ def is_usual_name(path: str) -> bool:
     return _USUAL_WORDS.issuperset(re.findall(r"[^\W\d_]+|\d{7,}", path.lower()))
 
 
+def is_public_name(source: str) -> bool:
+    """Of a source as `Source.name` gives it. An address on the Hub travels with its artifact anyway."""
+    return source.startswith("hf://") or is_usual_name(source.removeprefix("store:"))
+
+
 def secrets_in_environment() -> list[str]:
     values = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
     return [value for value in values if len(value) >= _SHORTEST_SECRET]

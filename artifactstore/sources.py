@@ -20,6 +20,7 @@ from artifactstore.store.gc import keep_reserve
 from artifactstore.store.ingest import GIT, Listing, Select, ingest, scan
 from artifactstore.store.refs import resolve
 from artifactstore.store.volume import Volume
+from artifactstore.text import printable
 from manifests.artifact import Entry, Kind, folders_of
 from manifests.digest import PREFIX, Digest
 from manifests.errors import BadInputError
@@ -44,6 +45,11 @@ class Source:
     def path(self) -> Path:
         """Where a local source lies."""
         return self.folder / Path(self.text).expanduser()
+
+    @property
+    def name(self) -> str:
+        """What to call it in a record: a local source without its folders, and any other as it was written."""
+        return printable(os.path.basename(os.path.abspath(self.text)) if self.scheme == "path" else self.text)
 
     @property
     def is_glob(self) -> bool:

@@ -16,6 +16,7 @@ from artifactstore.cli.summary import gist, summary_of
 from artifactstore.text import count, size
 from manifests.artifact import Entry, Kind
 from manifests.digest import short, to_hex
+from manifests.slice_source import SOURCE, SliceSource
 
 if TYPE_CHECKING:
     from artifactstore.api import Changes, Difference, Lineage, Relative
@@ -114,6 +115,8 @@ def _show_artifact(app: App, store: Store, artifact: Artifact, ref: str, measuri
     summary = summary_of(artifact, labels.get(artifact.digest, []))
     details = summary | {"history": history, "files": artifact.manifest.files}
     fields = {field: summary[field] for field in ("digest", "kind", "names")} | artifact.facts
+    if artifact.sources:
+        fields |= _source_fields(artifact.sources[0])
     fields["made from"] = [" ".join([short(parent), *labels.get(parent, [])[:1]]) for parent in artifact.parents]
     fields["withdrawn parents"] = list(map(short, artifact.withdrawn_parents))
     fields["origin"] = artifact.origins
@@ -125,6 +128,16 @@ def _show_artifact(app: App, store: Store, artifact: Artifact, ref: str, measuri
     absent = ", only named here" if artifact.only_named else ""
     fields["size"] = f"{size(summary['size'])} in {count(summary['file_count'], 'file')}{absent}"
     app.report(details, lambda: [*_aligned(fields.items()), "", *_file_lines(artifact.manifest.files)])
+
+
+def _source_fields(source: SliceSource) -> dict[str, Any]:
+    extent = [count(source.files, "file")] * (source.files > 1) + ([size(source.size)] if source.size else [])
+    return {
+        SOURCE: [source.name or "its name was not pushed", *extent],
+        "source hash": source.digest or "not taken",
+        "sliced with": [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in source.keys.items()],
+        "keys not pushed": source.withheld,
+    }
 
 
 def _aligned(fields: Iterable[Field]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from artifactstore.api import Artifact
 from artifactstore.text import count
+from manifests.slice_source import SOURCE
 
 _COUNTED = {"parameters": "parameter", "rows": "row", "tokens": "token"}
 
@@ -22,7 +23,7 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
         "origins": artifact.origins,
         "only_named": artifact.only_named,
     }
-    return own | artifact.facts | own
+    return own | artifact.facts | ({SOURCE: artifact.sources[0]} if artifact.sources else {}) | own
 
 
 def gist(summary: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from artifactstore.privacy import has_path, is_path, is_usual_name, strings_in
+from artifactstore.privacy import has_path, is_path, is_public_name, is_usual_name, strings_in
 from artifactstore.results.find import read_result
 from artifactstore.results.row_text import has_private_labels, quotes_a_row
 from artifactstore.store.artifacts import Artifact, load_artifact
@@ -23,11 +23,18 @@ from manifests.artifact import Entry, Note
 from manifests.codec import encode
 from manifests.digest import short
 from manifests.errors import BadInputError
+from manifests.slice_source import SOURCE, SliceSource, sources_in
 from manifests.spec import Spec
 
 # Libraries write into these where a model was loaded from, or saved to.
 _SETTINGS = ("adapter_config.json", "config.json", "tokenizer_config.json", "trainer_state.json")
 _OWN_FACTS = ("architecture", "average", "dtype", "method", "role", "target_modules")
+# Keys of a slice whose values are artstore's own words, or the names of columns.
+_PLAIN_KEYS = (
+    *("format", "encoding", "unit", "damaged", "dtype", "split", "overlap", "no_feedback", "slice", "answers"),
+    *("text", "prompt", "completion", "system", "messages", "tokens", "answer_start", "moves", "tools"),
+    *("id", "group", "keep", "by", "choices", "gold", "chosen", "rejected"),
+)
 _PARENT = re.compile(r"parent (?![0-9a-f]{12} )(.+?)(?: \(with [\d,]+ more files?\))? (?:not )?read as training data")
 _METADATA_BYTES = 2**16  # a format keeps its own at the start of a file, or at the end
 
@@ -66,10 +73,30 @@ def notes_to_send(artifact: Artifact, *, whole: bool) -> Iterator[bytes]:
         return whole or name in _OWN_FACTS or isinstance(value, int | float)
 
     def stripped(note: Note) -> Note:
-        return msgspec.structs.replace(note, facts=dict(fact for fact in note.facts.items() if may_go(*fact)))
+        facts = dict(fact for fact in note.facts.items() if may_go(*fact))
+        for source in sources_in([note]):
+            facts[SOURCE] = msgspec.to_builtins(_without_own_words(source))
+        return msgspec.structs.replace(note, facts=facts)
 
     for note, stored in zip(artifact.notes, artifact.stored_notes, strict=True):
-        yield stored if stripped(note) == note else encode(stripped(note))
+        yield stored if encode(stripped(note)) == encode(note) else encode(stripped(note))
+
+
+def _without_own_words(source: SliceSource) -> SliceSource:
+    """A template or a value in `where` is as private as a row, and a file's name as private as in a manifest."""
+
+    def has_words(value: object) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(has_words, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str)
+
+    def may_go(key: str, value: object) -> bool:
+        return not any(map(has_path, strings_in(value))) and (key in _PLAIN_KEYS or not has_words(value))
+
+    keys = {key: value for key, value in source.keys.items() if may_go(key, value)}
+    withheld = tuple(sorted({*source.withheld, *source.keys} - keys.keys()))
+    name = source.name if source.name and is_public_name(source.name) else None
+    return msgspec.structs.replace(source, name=name, keys=keys, withheld=withheld)
 
 
 def _held_by(store: Volume, spec: Spec, artifact: Artifact) -> Iterator[str]:

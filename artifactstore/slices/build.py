@@ -23,6 +23,7 @@ from artifactstore.slices.cells import label, plain
 from artifactstore.slices.columns import CONTENT, FileColumns, LateCompletionError
 from artifactstore.slices.files import Finder, finding, reader_for, refuse_options
 from artifactstore.slices.held_out import IN_TRAINING, audit_rows
+from artifactstore.slices.origin import source_fact
 from artifactstore.slices.prompts import Prompts
 from artifactstore.slices.readers.reader import SourceFile
 from artifactstore.slices.recipe import RESULT_KEYS, RowsRecipe, SliceRecipe, refuse_keys
@@ -78,6 +79,7 @@ def bind_slice(
 
         role = recipe.role or next((used.facts["role"] for used in finder.used if "role" in used.facts), None)
         facts = {"rows": rows} | ({"role": role} if role and store_as else {})
+        facts |= source_fact(finder, recipe, keep, dropped=IN_TRAINING in left_out)
         if finder.needs_format_2:
             store.raise_format(2)
         artifact = add(store, file, name=store_as, parents=[*parents, *finder.used], kind="slice", facts=facts)
@@ -144,7 +146,8 @@ def _require_count(what: str, noun: str, found: int, expected: int | None, detai
 
 def _source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> Generator[SourceRow, None, None]:
     source = Source.parse(recipe.source, finder.folder)
-    artifact = _named_artifact(finder.store, source)
+    if artifact := _named_artifact(finder.store, source):
+        finder.found[recipe.source] = artifact
     if artifact and (found := _result_with_rows(artifact)):
         result, evaluator = found
         finder.used.append(artifact)

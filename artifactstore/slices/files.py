@@ -57,6 +57,7 @@ class Finder:
     folder: Path
     links: ExitStack
     used: list[Artifact] = field(default_factory=list)  # which become the slice's parents
+    found: dict[str, Artifact | list[SourceFile]] = field(default_factory=dict)  # what each source came to
     answered: set[str] = field(default_factory=set)  # files with completions, whose first row has none
     needs_format_2: bool = False  # a row has a field that an older artstore would pass over
 
@@ -66,7 +67,8 @@ class Finder:
     def files(self, text: str, recipe: RowsRecipe, left_out: Counter[str] | None = None) -> list[SourceFile]:
         source, left_out = Source.parse(text, self.folder), Counter() if left_out is None else left_out
         if source.scheme == "path":
-            return _labelled(_on_disk(source, recipe, left_out))
+            self.found[text] = files = _labelled(_on_disk(source, recipe, left_out))
+            return files
         return self._in_store(source, recipe, left_out)
 
     def _in_store(self, source: Source, recipe: RowsRecipe, left_out: Counter[str]) -> list[SourceFile]:
@@ -79,6 +81,7 @@ class Finder:
 
         artifact = bind(self.store, address, self.folder, select)
         self.used.append(artifact)
+        self.found[source.text] = artifact
         linked = self.links.enter_context(link_artifact(self.store, artifact.digest))
         linked.verify()
         self.links.callback(linked.require_unchanged)

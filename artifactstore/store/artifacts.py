@@ -31,6 +31,7 @@ from manifests.artifact import Entry, Kind, Manifest, Note, require_safe_paths
 from manifests.codec import decode, encode
 from manifests.digest import Digest, digest_of, from_hex, short, to_hex
 from manifests.errors import BadInputError, IntegrityError
+from manifests.slice_source import SliceSource, sources_in
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)  # the most telling first
 
@@ -75,6 +76,11 @@ class Artifact:
     @property
     def origins(self) -> tuple[str, ...]:
         return tuple(sorted({note.origin for note in self.notes if note.origin}))
+
+    @property
+    def sources(self) -> list[SliceSource]:
+        """What a slice was cut from, and how."""
+        return sources_in(self.notes)
 
     def entry(self, path: str) -> Entry:
         if path not in self._entries:
