@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from artifactstore.token_table import TokenRow, from_table
 from manifests.digest import Digest
-from manifests.result import AnyView, Comparison, Result
+from manifests.result import AnyView, Comparison, Ranking, Result
 from manifests.rows import Row
 from manifests.spec import Cell, Spec, Tokens, Weights
 
@@ -157,6 +157,7 @@ class Summary:
     notes: Sequence[str] = ()
     contains_inputs: bool = False  # the files hold input text or token ids
     caveats: Sequence[str] = ()  # notes that cast doubt on the verdict
+    rankings: Sequence[Ranking] = ()
 
 
 class Evaluator(Protocol):

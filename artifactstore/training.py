@@ -1,6 +1,7 @@
 """Provenance from a `transformers` Trainer: what it saves is stored with where it came from. Nothing is approved."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from artifactstore.api import Store
 from artifactstore.checkpoints.files import select_model
 from artifactstore.models.lineage import training_slice
 from artifactstore.models.standard import find_checkpoint
+from artifactstore.privacy import has_path
 from artifactstore.slices.measure import steps_per_epoch
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.names import require_name
@@ -67,10 +69,15 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
             self._require_supply(state.max_steps, rows, batch, args.gradient_accumulation_steps)
         self._parents = [*self._starting_points(args, state), *slices]
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_log |= control.should_save  # so that the loss on record is that of this step
+
+    on_epoch_end = on_step_end
+
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not state.is_world_process_zero:
             return
-        folder, facts = _checkpoint_folder(args, state), {"step": state.global_step}
+        folder, facts = _checkpoint_folder(args, state), self._facts(args, state)
         self.saved.append(
             self._store.add(folder, name=self._name, parents=self._parents, facts=facts, select=select_model)
         )
@@ -80,6 +87,15 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
             except ArtstoreError as error:
                 # The checkpoint is safe, and a mistake in a recipe is no reason to lose the rest of a training run.
                 _log.warning("Step %d is stored, but no spec is: %s. %s", state.global_step, error.message, error.hint)
+
+    def _facts(self, args: Any, state: Any) -> dict[str, Any]:
+        """The loss is the Trainer's mean since it last logged. Some versions of it name a run after its folder."""
+        is_named = args.run_name and args.run_name != args.output_dir and not has_path(args.run_name)
+        facts = {"step": state.global_step, "run": args.run_name if is_named else self._name}
+        losses = [
+            line["loss"] for line in state.log_history if line.get("step") == state.global_step and "loss" in line
+        ]
+        return facts | ({"training_loss": losses[-1]} if losses and math.isfinite(losses[-1]) else {})
 
     def _starting_points(self, args: Any, state: Any) -> list[Artifact]:
         """The base, and the checkpoint that a resumed run goes on from, which may have met other data."""

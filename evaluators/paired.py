@@ -5,6 +5,7 @@ and one candidate's at a time. Rows pair up by id, since two models may have rea
 asked for by `Rows.estimate` or `Pair.estimate`, and clustered by `Rows.units`.
 """
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,12 +19,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
+from evaluators.ranking import Contest
 from evaluators.rows_file import RowsFile
 from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
 from evaluators.units import SliceUnits, Units
 from evaluators.verdicts import Finding, plain_verdict
-from evaluators.views import MOST_SLICES
-from manifests.result import AnyView, Comparison, Estimate, Flips
+from evaluators.views import MOST_SLICES, foremost
+from manifests.result import AnyView, Comparison, Estimate, Flips, Ranking
 from manifests.rows import Row
 from manifests.spec import Cell, Spec
 
@@ -116,6 +118,7 @@ class Summariser(ABC, Generic[R]):
     """An evaluator's own part in summarising one slice. It must have `measures` and `read`; the rest is optional."""
 
     measures: Sequence[Measure]  # the headline first
+    ranking: Ranking | None = None  # the loop sets it before it asks for the views
     needs_baseline = True  # False where `compute` compares, so that the baseline has no cell of its own
 
     def __init__(self, spec: Spec, cells: Sequence[FinishedCell]) -> None:
@@ -150,26 +153,36 @@ class Summariser(ABC, Generic[R]):
         """The slice's figures. Only the first few slices are asked."""
         return ()
 
+    def foremost(self, models: Collection[str], most: int) -> list[str]:
+        """Those to draw, where not all can be."""
+        return foremost(models, most, self.baseline, self.ranking)
+
 
 def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCell]], Summariser[R]]) -> Summary:
     """Summarise every slice with a summariser of its own, and write rows.parquet."""
     metrics: dict[str, dict[str, Metrics]] = {}
     comparisons: list[Comparison] = []
     views: list[AnyView] = []
-    notes = []
+    notes, rankings = [], []
     with RowsFile(finished.folder) as rows_file:
         for number, (name, cells) in enumerate(by_slice(finished).items()):
             own = summariser(finished.spec, cells)
-            metrics[name], findings = _read_slice(own, SliceUnits(own.scored_rows(finished.rows)), rows_file)
-            comparisons += _conclude(own, findings)
+            with tempfile.TemporaryFile(dir=finished.folder) as file:
+                units, contest = SliceUnits(own.scored_rows(finished.rows)), Contest(file)
+                metrics[name], findings = _read_slice(own, units, rows_file, contest)
+                comparisons += (concluded := _conclude(own, findings))
+                own.ranking = contest.ranking(concluded, own.planned)
+            rankings += [own.ranking] if own.ranking else []
             views += own.views() if number < MOST_SLICES else ()
             if own.needs_baseline and own.cells and own.baseline not in metrics[name]:
                 notes.append(f"The baseline was dropped on {name}, so nothing is compared there.")
     in_order = [_cell_metrics(each.cell, metrics[each.cell.slice]) for each in finished.cells]
-    return Summary(in_order, comparisons, views, notes)
+    return Summary(in_order, comparisons, views, notes, rankings=rankings)
 
 
-def _read_slice(own: Summariser[R], units: SliceUnits, rows_file: RowsFile) -> tuple[dict[str, Metrics], list[Finding]]:
+def _read_slice(
+    own: Summariser[R], units: SliceUnits, rows_file: RowsFile, contest: Contest
+) -> tuple[dict[str, Metrics], list[Finding]]:
     """Each model's metrics, and what was found of each candidate."""
     baseline: R | None = None
     metrics, findings = {}, []
@@ -182,10 +195,17 @@ def _read_slice(own: Summariser[R], units: SliceUnits, rows_file: RowsFile) -> t
         own.keep(rows, pair)
         if pair:
             findings.append(_find(own, pair, metrics[rows.model]))
+            _enter(contest, own, pair)
         elif rows.model == own.baseline:
             baseline = rows
         del rows, pair  # before the next candidate's are read
     return metrics, findings
+
+
+def _enter(contest: Contest, own: Summariser[R], pair: Pair) -> None:
+    rows, measures = pair.candidate, [each for each in own.comparable(pair) if each.better and own.planned > 1]
+    found = {each: (pair.differences(each), rows.column(each.per)) for each in measures}
+    contest.enter(rows.model, rows.table["id"], rows.units.clusters, found)
 
 
 def _find(own: Summariser[R], pair: Pair, metrics: Metrics) -> Finding:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 from scipy.special import betaincinv, chdtri, ndtri, stdtrit
 
-from manifests.result import SIGNIFICANCE, Estimate, Interval
+from manifests.result import SIGNIFICANCE, Better, Estimate, Interval
 
 Floats = npt.NDArray[np.float64]
 Clusters = npt.NDArray[np.int64]  # a number for each row, or on a crossed slice [way, row]
@@ -37,6 +37,7 @@ class Measure:
     _: KW_ONLY
     unit: str = ""
     factor: float = 1.0
+    better: Better | None = None  # candidates are ranked only by a headline that says which way is better
     relative: bool = False  # the column already sets each row against the baseline, so nothing is subtracted
 
     @property
@@ -66,8 +67,11 @@ class Share(Measure):
         return difference_of_shares(totals, weights, clusters, tail)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Accuracy(Share):
     """Each row is right or wrong, or has a share of right samples. A comparison counts the rows that flipped."""
+
+    better: Better | None = "higher"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """What `result.json` holds: metrics, comparisons, the gate's outcome, and views that a report can draw."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -13,6 +13,7 @@ RESULT_FILE = "result.json"
 SIGNIFICANCE = 0.05
 
 Interval = tuple[float, float]
+Better = Literal["lower", "higher"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -56,6 +57,33 @@ class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def headline(self) -> Estimate:
         return self.estimates[self.metric]
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A candidate in a ranking."""
+
+    model: str
+    value: float  # as in its comparison with the baseline
+    gap: float | None  # its figure less the best's, on the rows that both have
+    gap_ci95: Interval | None  # these hold for all pairs of candidates at once
+    clearly_worse: bool
+
+
+class Ranking(msgspec.Struct, frozen=True):
+    slice: str
+    metric: str
+    better: Better
+    places: Annotated[tuple[Place, ...], msgspec.Meta(min_length=1)]  # the best first
+    unranked: tuple[str, ...] = ()  # candidates that have no value in this metric
+
+    @property
+    def best(self) -> str:
+        return self.places[0].model
+
+    @property
+    def tied(self) -> list[str]:
+        """The others that cannot be told from the best."""
+        return [each.model for each in self.places[1:] if not each.clearly_worse]
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -150,6 +178,8 @@ class Result(Record, frozen=True):
     contains_inputs: bool  # its files hold input text or token ids
     labels_are_names: bool = False  # its rows' ids and groups were checked, and are neither row text nor files' names
     caveats: tuple[Caveat, ...] | msgspec.UnsetType = msgspec.UNSET  # each is in `notes` too; 0.1.0 sealed none
+    rankings: tuple[Ranking, ...] = ()  # one for each slice with several candidates
+    steps: dict[str, int] = {}  # of training, for the models whose spec gives one
     format: Literal[1] = 1
 
     @property
@@ -170,4 +200,6 @@ class Result(Record, frozen=True):
         for flat, comparison in zip(document["comparisons"], self.comparisons, strict=True):
             flat.update({name: estimate.value for name, estimate in comparison.estimates.items()})
             flat.update(ci95=comparison.headline.ci95, p_value=comparison.headline.p_value)
-        return document
+        for flat, ranking in zip(document["rankings"], self.rankings, strict=True):
+            flat.update(best=ranking.best, tied=ranking.tied)
+        return {"rankings": document["rankings"]} | document

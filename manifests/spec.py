@@ -64,6 +64,7 @@ class Model(Part, frozen=True):
     description: str
     parameters: int
     trained_on: tuple[Digest, ...] = ()
+    step: int | None = None  # of training, where its source says so. Like the name, it is only a label
 
 
 class HeldOut(Part, frozen=True):

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from artifactstore.api import Artifact
-from artifactstore.text import count
+from artifactstore.text import count, number
 from manifests.slice_source import SOURCE
 
+_OF_TRAINING = {"step": "step", "training_loss": "training loss", "run": "run"}
 _COUNTED = {"parameters": "parameter", "rows": "row", "tokens": "token"}
 
 
@@ -28,7 +29,8 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
 
 def gist(summary: dict[str, Any]) -> str:
     """The few facts that tell an artifact from its neighbours."""
-    parts = [str(summary[fact]) for fact in ("architecture", "method") if summary.get(fact)]
+    parts = [f"{word} {number(summary[fact])}" for fact, word in _OF_TRAINING.items() if fact in summary]
+    parts += [str(summary[fact]) for fact in ("architecture", "method") if summary.get(fact)]
     parts += [f"rank {summary['rank']}"] if "rank" in summary else []
     parts += [count(summary[fact], noun) for fact, noun in _COUNTED.items() if isinstance(summary.get(fact), int)]
     parts += [str(summary["dtype"])] if "dtype" in summary else []

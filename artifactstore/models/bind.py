@@ -25,6 +25,7 @@ from artifactstore.models.standard import (
     find_config,
     find_tokenizer,
 )
+from artifactstore.models.versions import Versions, step_of
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.volume import Volume
 from artifactstore.text import listed
@@ -50,7 +51,8 @@ def bind_models(
     dtype: str | None,
 ) -> BoundModels:
     """Store and check every model, in the recipe's order and with globs expanded. They will run in `dtype`."""
-    recipes = expand(models, folder)
+    versions = Versions(store)
+    recipes = expand(models, folder, versions)
     for name, recipe in recipes.items():
         with about(f"Model `{name}`"):
             _require_coherent(recipe, recipes, folder)
@@ -61,7 +63,7 @@ def bind_models(
         for name in sorted(recipes, key=lambda name: recipes[name].adapter is not None):
             with about(f"Model `{name}`"):
                 bound[name] = binder.model(name)
-    caveats = [caveat.replace("{}", listed(names), 1) for caveat, names in binder.caveats.items()]
+    caveats = [caveat.replace("{}", listed(names), 1) for caveat, names in binder.caveats.items()] + versions.caveats
     given = {name for name, recipe in recipes.items() if recipes.get(recipe.base or "", recipe).tokenizer}
     return BoundModels([bound[name] for name in recipes], caveats, given)
 
@@ -116,7 +118,8 @@ class _Binder:
         weights = Weights(base.checkpoint.artifact.digest, adapter, recipe.scale, base.loader)
         remarks = [*base.remarks, *(remark for part in training for remark in part.remarks)]
         trained_on = sorted({digest for part in training for digest in part.slices})
-        return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on))
+        step = step_of(self._store, recipe.adapter or recipe.source or "")
+        return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on), step=step)
 
     def _check_base(self, name: str, adapter: Standard, base: Standard) -> None:
         recipe = self._recipes[name]

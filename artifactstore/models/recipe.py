@@ -1,6 +1,7 @@
 """Models as a recipe gives them under `[models]`, where a bare string stands for `source`.
 
-A glob gives a model for each match. Every name can be a table's cell and a path in zarr.
+A glob gives a model for each match, and `store:NAME@*` one for each version.
+Every name can be a table's cell and a path in zarr.
 """
 
 import os
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 
 from artifactstore.checkpoints.files import WEIGHT_SUFFIXES
 from artifactstore.globs import has_wildcard
+from artifactstore.models.versions import Versions
 from artifactstore.sources import Source
+from artifactstore.store.refs import is_every_version
 from manifests.errors import BadInputError
 
 NonEmpty = Annotated[str, msgspec.Meta(min_length=1)]
@@ -42,11 +45,12 @@ class ModelRecipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     expect: Expect = Expect()
 
 
-def expand(models: Mapping[str, str | ModelRecipe], folder: Path) -> dict[str, ModelRecipe]:
+def expand(models: Mapping[str, str | ModelRecipe], folder: Path, versions: Versions) -> dict[str, ModelRecipe]:
     expanded: dict[str, ModelRecipe] = {}
     taken: dict[str, str] = {}
     for label, given in models.items():
-        for name, recipe in _matches(label, ModelRecipe(source=given) if isinstance(given, str) else given, folder):
+        written = ModelRecipe(source=given) if isinstance(given, str) else given
+        for name, recipe in _matches(label, written, folder, versions):
             _require_usable(name)
             folded = unicodedata.normalize("NFC", name).casefold()
             if folded in taken:
@@ -59,9 +63,13 @@ def expand(models: Mapping[str, str | ModelRecipe], folder: Path) -> dict[str, M
     return expanded
 
 
-def _matches(label: str, recipe: ModelRecipe, folder: Path) -> Iterator[tuple[str, ModelRecipe]]:
+def _matches(label: str, recipe: ModelRecipe, folder: Path, versions: Versions) -> Iterator[tuple[str, ModelRecipe]]:
     key, source = ("adapter", recipe.adapter) if recipe.adapter else ("source", recipe.source)
     parsed = Source.parse(source or "", folder)
+    if parsed.scheme == "store" and is_every_version(parsed.text):
+        for tag in versions.present(label, parsed.text):
+            yield f"{label}.v{tag.version}", replace(recipe, **{key: f"store:{tag.ref}"})
+        return
     if parsed.scheme != "path" or not parsed.is_glob:
         yield label, recipe
         return

@@ -112,6 +112,8 @@ def _result(ledger: RunLedger, now: RunState, summary: Summary, checks: Mapping[
         gate=tuple(judge(spec, summary.comparisons, dropped)),
         notes=tuple(summary.notes),
         views=tuple(summary.views),
+        rankings=tuple(summary.rankings),
+        steps={model.name: model.step for model in spec.models if model.step is not None},
         contains_inputs=summary.contains_inputs,
     )
 

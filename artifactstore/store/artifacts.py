@@ -78,6 +78,11 @@ class Artifact:
         return tuple(sorted({note.origin for note in self.notes if note.origin}))
 
     @property
+    def step(self) -> int | None:
+        """Of training. If it was saved again unchanged, the first."""
+        return min((step for note in self.notes if type(step := note.facts.get("step")) is int), default=None)
+
+    @property
     def sources(self) -> list[SliceSource]:
         """What a slice was cut from, and how."""
         return sources_in(self.notes)

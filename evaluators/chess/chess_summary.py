@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from evaluators.nll.loss_summary import MEASURES, summarise_scoring
 from evaluators.statistics import Measure, Share
-from evaluators.views import MOST_MODELS, MOST_SLICES
-from manifests.result import Lines
+from evaluators.views import MOST_MODELS, MOST_SLICES, foremost
+from manifests.result import Lines, Ranking
 
 LEGALITY_PARQUET = "legality.parquet"
 PLY_BAND = 10
@@ -49,7 +49,8 @@ def summarise_games(finished: Finished, classes: int) -> Summary:
     if bands:
         pq.write_table(pa.Table.from_pylist(bands), finished.folder / LEGALITY_PARQUET)
     slices = [each.name for each in finished.spec.slices[:MOST_SLICES]]
-    views = [view for name in slices for view in _views(name, bands)]
+    rankings = {each.slice: each for each in summary.rankings}
+    views = [view for name in slices for view in _views(name, bands, finished.spec.baseline, rankings.get(name))]
     return replace(summary, metrics=metrics, caveats=caveats, views=[*summary.views, *views])
 
 
@@ -81,13 +82,13 @@ class _Bands:
             yield band | {"plies": int(plies)} | means
 
 
-def _views(slice_name: str, bands: Sequence[Band]) -> Iterator[Lines]:
+def _views(slice_name: str, bands: Sequence[Band], baseline: str | None, ranking: Ranking | None) -> Iterator[Lines]:
     for axis, label in _AXES.items():
         by_model = defaultdict(list)
         for band in bands:
             if (band["slice"], band["by"]) == (slice_name, axis):
                 by_model[band["model"]].append(band)
-        shown = list(by_model.items())[:MOST_MODELS]
+        shown = [(model, by_model[model]) for model in foremost(by_model, MOST_MODELS, baseline, ranking)]
         for each in LEGALITY if shown else ():
             # Every model was checked on the same plies, so all have the same bands.
             starts = [float(band["start"]) for band in shown[0][1]]

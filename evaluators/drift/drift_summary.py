@@ -18,7 +18,10 @@ from evaluators.views import MOST_SERIES, furthest_rows
 from manifests.result import AnyView, Histogram
 from manifests.spec import Spec
 
-_EXACT = (Distance("kl", "kl", "targets", relative=True), Share("top1_agreement", "agrees", "targets", relative=True))
+_EXACT = (
+    Distance("kl", "kl", "targets", relative=True, better="lower"),
+    Share("top1_agreement", "agrees", "targets", relative=True),
+)
 _OF_LOG_RATIOS = (
     Distance("abs_log_ratio", "abs_log_ratio", "targets", relative=True),
     Measure("mean_log_ratio", "log_ratio", "targets", relative=True),

@@ -18,8 +18,8 @@ from evaluators.views import MOST_MODELS, furthest_rows
 from manifests.result import AnyView, Comparison, HeatMap, Histogram, Lines
 from manifests.spec import Spec
 
-NLL = Measure("nll", "loss", "targets", unit="nats per token")
-BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bytes", unit="bits per byte", factor=1 / math.log(2))
+NLL = Measure("nll", "loss", "targets", unit="nats per token", better="lower")
+BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bytes", unit="bits per byte", factor=1 / math.log(2), better="lower")
 MEASURES = (NLL, BITS_PER_BYTE, Share("token_accuracy", "correct", "targets"), Share("exact_match", "exact"))
 
 BINS = 30
@@ -56,7 +56,7 @@ class _Losses(Summariser[_LossRows]):
         super().__init__(spec, cells)
         self.measures = measures
         self._by_position: dict[str, list[float | None]] = {}
-        self._by_row: list[AnyView] = []
+        self._by_row: dict[str, list[AnyView]] = {}
 
     def read(self, finished: FinishedCell, baseline: _LossRows | None) -> _LossRows:
         return _LossRows(finished)
@@ -84,17 +84,17 @@ class _Losses(Summariser[_LossRows]):
         return words if finding.same_tokens else f"{words} Their tokens differ, so bytes are compared."
 
     def keep(self, rows: _LossRows, pair: Pair | None) -> None:
-        if len(self._by_position) < MOST_MODELS:
-            self._by_position[rows.model] = rows.loss_by_position()
-            self._by_row += _row_views(pair, self.comparable(pair)[0]) if pair else []
+        self._by_position[rows.model] = rows.loss_by_position()
+        self._by_row[rows.model] = _row_views(pair, self.comparable(pair)[0]) if pair else []
 
     def views(self) -> list[AnyView]:
-        buckets = zip(*self._by_position.values(), strict=True)
+        shown = {model: self._by_position[model] for model in self.foremost(self._by_position, MOST_MODELS)}
+        buckets = zip(*shown.values(), strict=True)
         used = [number for number, losses in enumerate(buckets) if any(loss is not None for loss in losses)]
-        series = {model: [losses[number] for number in used] for model, losses in self._by_position.items()}
+        series = {model: [losses[number] for number in used] for model, losses in shown.items()}
         starts = [float(POSITION_EDGES[number]) for number in used]
         by_position = Lines(f"Loss by position: {self.slice}", "position in the row", "nats per token", starts, series)
-        return [*self._by_row, by_position] if used else []
+        return [*(view for model in shown for view in self._by_row[model]), by_position] if used else []
 
 
 def _row_views(pair: Pair, headline: Measure) -> list[AnyView]:

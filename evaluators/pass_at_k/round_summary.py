@@ -27,8 +27,10 @@ _COUNTS = ("samples", "accepted", "tokens")
 
 
 def measures_of(round_number: int, tries: Sequence[int]) -> list[Measure]:
-    passes = [Share(f"pass_at_{k}", f"pass_at_{k}", unit=f"in pass@{k}") for k in tries if round_number == 0]
-    return [*passes, Share("solved", "solved", unit="of rows solved")]
+    passes = [
+        Share(f"pass_at_{k}", f"pass_at_{k}", unit=f"in pass@{k}", better="higher") for k in tries if round_number == 0
+    ]
+    return [*passes, Share("solved", "solved", unit="of rows solved", better="higher")]
 
 
 def pass_at(k: int, samples: int, accepted: npt.NDArray[np.int64]) -> npt.NDArray[np.float64]:

@@ -54,10 +54,16 @@ def test_a_lora_run_leaves_the_lineage_that_the_held_out_audit_uses(store):
     Path("artstore.toml").write_text(RECIPE.format(adapter="store:run"))
     callback = StoreCheckpoints("run", trained_on="train.jsonl", base="base", recipe="artstore.toml", max_epochs=1)
 
-    trainer_with(callback, lora=True).train()
+    (trainer := trainer_with(callback, lora=True)).train()
 
     versions = [store.resolve(digest) for digest in store.history("run")]
     assert [(version.kind, version.facts["step"]) for version in versions] == [("adapter", 2), ("adapter", 4)]
+    logged = {line["step"]: line.get("loss") for line in reversed(trainer.state.log_history)}
+    assert [(version.facts["run"], version.facts["training_loss"]) for version in versions] == [
+        ("run", logged[2]),
+        ("run", logged[4]),
+    ]
+    assert "step 4, training loss " in artstore("ls").stdout
     assert paths_in(store, versions[-1].digest) == ["adapter_config.json", "adapter_model.safetensors"]
     spec = store.spec("spec.json").spec
     base, training = versions[-1].parents
