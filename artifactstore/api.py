@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 
 SpecRef: TypeAlias = SpecDocument | Path | str
 Key: TypeAlias = Path | str | None
+InMemory: TypeAlias = Any  # a model, a tokenizer or rows, of libraries that are not imported here
 
 DEFAULT_RECIPE = "artstore.toml"
 DEFAULT_EXPIRY = "7d"
@@ -154,12 +155,75 @@ class Store:
     def _volume(self) -> Volume:
         return self._folder.open()
 
+    def compare(
+        self,
+        baseline: Path | str | InMemory,
+        *candidates: Path | str | InMemory,
+        data: Path | str | InMemory = (),
+        task: str | Sequence[str] = (),
+        tokenizer: InMemory = None,
+        evaluator: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        set: Mapping[str, Any] | None = None,
+        gate: Mapping[str, Any] | None = None,
+        budget: str | None = None,
+        title: str | None = None,
+        report: Path | str | None = None,
+        save: Path | str | None = None,
+        yes: bool = False,
+        confirm: Callable[[Review], None] | None = None,
+        key: Key = None,
+        devices: Sequence[int] | None = None,
+        jobs: int | None = None,
+        **keys: Any,
+    ) -> SealedResult:
+        """`prepare`, `approve` and `eval` in one. `keys` are those of each slice, such as `text="page"` or `first=20`.
+
+        It shows what would be signed and asks, unless `yes`. `confirm` does both in its place, as for `approve`.
+        """
+        from artifactstore.recipes.compare import Arguments, prepare_comparison, require_present
+
+        asked = Arguments(
+            (baseline, *candidates), data, task, evaluator, tokenizer, params, set, gate, budget, title, keys
+        )
+        if report:
+            from artifactstore.report.report import require_replaceable
+
+            require_replaceable(Path(report))
+        require_present(self._folder.if_any(), asked, Path(save) if save else None)
+        prepared = prepare_comparison(self._folder.open(create=True), asked, Path(save) if save else None)
+        sealed = self._approve_and_eval(prepared, yes=yes, confirm=confirm, key=key, devices=devices, jobs=jobs)
+        if report:
+            self.report(prepared.document).save(report)
+        return sealed
+
+    def _approve_and_eval(
+        self,
+        prepared: PreparedSpec,
+        *,
+        yes: bool = False,
+        confirm: Callable[[Review], None] | None = None,
+        key: Key = None,
+        devices: Sequence[int] | None = None,
+        jobs: int | None = None,
+    ) -> SealedResult:
+        """As one person, who is asked unless the spec has its approval or its result already."""
+        from artifactstore.approval.approvals import require_one_person_enough
+        from artifactstore.asking import show_and_ask
+
+        ask, document = confirm or partial(show_and_ask, yes=yes), prepared.document
+        require_one_person_enough(self._volume, document)
+        if not self.keys.separate:
+            self.approve(document, key=key, confirm=lambda review: ask(replace(review, first_row=prepared.first_row)))
+        return self.eval(document, key=key, devices=devices, jobs=jobs)
+
     # Artifacts
 
     def add(
         self,
-        source: Path | str,
+        source: Path | str | InMemory,
         *,
+        tokenizer: InMemory = None,
         name: str | None = None,
         parents: Sequence[str | Artifact] = (),
         kind: Kind | None = None,
@@ -169,10 +233,26 @@ class Store:
     ) -> Artifact:
         """Store a file, a folder or an `hf://` address, without `.git` and whatever matches a pattern in `exclude`.
 
-        `select` picks from the sorted paths before any is read.
+        `select` picks from the sorted paths before any is read. A model in memory is stored with its `tokenizer`.
         """
         from artifactstore import sources
 
+        if not isinstance(source, Path | str):
+            from artifactstore.in_memory import in_memory
+
+            with in_memory(self._folder.open(create=True)) as memory:
+                return memory.add(
+                    source,
+                    tokenizer,
+                    name=name,
+                    parents=parents,
+                    kind=kind,
+                    facts=facts,
+                    select=select,
+                    exclude=exclude,
+                )
+        if tokenizer is not None:
+            raise BadInputError("`tokenizer` is for a model in memory", hint="Remove it.")
         sources.require_addable(source)
         volume = self._folder.open(create=True)
         return sources.add(
@@ -180,12 +260,19 @@ class Store:
         )
 
     def slice(
-        self, source: Path | str, *, name: str | None = None, parents: Sequence[str | Artifact] = (), **keys: Any
+        self,
+        source: Path | str | InMemory,
+        *,
+        name: str | None = None,
+        parents: Sequence[str | Artifact] = (),
+        **keys: Any,
     ) -> Artifact:
         """Store the rows of a source. `keys` are those of a slice in a recipe, such as `text="page"` or `first=20`."""
+        from artifactstore.in_memory import in_memory
         from artifactstore.slices.build import store_slice
 
-        stored = store_slice(self._folder.open(create=True), {"source": str(source), **keys}, name, parents)
+        with in_memory(volume := self._folder.open(create=True)) as memory:
+            stored = store_slice(volume, memory.slice({"source": source, **keys}, "the source"), name, parents)
         return replace(self.resolve(stored.artifact), left_out=stored.left_out)
 
     def average(self, refs: Sequence[str], *, ema: float | None = None, name: str | None = None) -> Artifact:
@@ -340,10 +427,19 @@ class Store:
 
         return read_recipe(Path(file))
 
-    def prepare(self, recipe: Recipe | Path | str = DEFAULT_RECIPE) -> PreparedSpec:
-        """Store and bind a recipe's inputs, check that the run can work, and write the spec beside the recipe."""
+    def prepare(self, recipe: Recipe | Path | str | Mapping[str, Any] = DEFAULT_RECIPE) -> PreparedSpec:
+        """Store and bind a recipe's inputs, check that the run can work, and write the spec beside the recipe.
+
+        A dict may hold models and rows that are in memory. Its spec goes only into the store.
+        """
         from artifactstore.recipes.prepare import prepare
 
+        if isinstance(recipe, Mapping):
+            from artifactstore.in_memory import in_memory
+            from artifactstore.recipes.recipe import read_recipe
+
+            with in_memory(volume := self._folder.open(create=True)) as memory:
+                return prepare(volume, read_recipe(memory.recipe(recipe)))
         read = self.recipe(recipe) if isinstance(recipe, os.PathLike | str) else recipe
         return prepare(self._folder.open(create=True), read)
 

@@ -27,6 +27,7 @@ class Review:
     fields: list[Field]
     code: list[Field]  # each loader's source, under a sentence on what it builds
     earlier: list[Digest]  # specs of the same recipe that are still approved and unfinished
+    first_row: Sequence[str] = ()  # as a model reads it, where the spec has just been prepared
 
 
 def review(store: Volume | None, document: SpecDocument, *, late_gate: bool) -> Review:

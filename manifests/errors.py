@@ -26,6 +26,13 @@ class BadInputError(ArtstoreError):
     exit_code = 2
 
 
+class RecipeError(BadInputError):
+    """A mistake at one place in a recipe, which a caller that made the recipe can name in its own terms."""
+
+    keys: tuple[str, ...] = ()
+    problem = ""
+
+
 class NewerFormatError(BadInputError):
     """A record was written by a newer artstore, in a format that this one does not know."""
 

@@ -191,6 +191,16 @@ def is_approved(store: Volume, document: SpecDocument) -> bool:
     return False
 
 
+def require_one_person_enough(store: Volume, document: SpecDocument) -> None:
+    """For whoever would approve a spec and then run it."""
+    if Trust(store).separate and not is_sealed(store, document.digest) and not is_approved(store, document):
+        name = short(document.digest)
+        raise NotApprovedError(
+            f"This store needs two people for a run, so spec {name} is only prepared",
+            hint=f"Have somebody else run `artstore approve {name}`, and then run this again.",
+        )
+
+
 def approved_before(store: Volume, document: SpecDocument) -> list[Digest]:
     """The earlier specs of this one's recipe that a worker would still run."""
     unfinished = (spec for spec in earlier_specs(store, document.digest) if not is_sealed(store, spec))

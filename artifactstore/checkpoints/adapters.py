@@ -11,6 +11,8 @@ from manifests.errors import BadInputError
 
 Shapes = Mapping[str, set[tuple[int, ...]]]
 
+HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # of `init_lora_weights`; others change the base
+
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 _HEAD = re.compile(r"(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings?)\.weight$")

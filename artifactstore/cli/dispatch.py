@@ -17,6 +17,7 @@ from artifactstore.progress import shown_on
 from manifests.errors import ArtstoreError
 
 SECTIONS = {
+    "Compare": ("compare",),
     "Start": ("demo", "init"),
     "Store": ("add", "slice", "get", "tag", "untag", "average", "withdraw"),
     "Browse": ("ls", "show", "diff", "lineage"),
@@ -61,10 +62,8 @@ def cli() -> None:
     """Store checkpoints by content, and compare them under an approved spec.
 
     \b
-    In a folder that holds artstore.toml:
-      artstore prepare
-      artstore approve spec.json
-      artstore eval --worker
+    Example:
+      artstore compare distilbert/distilgpt2 runs/best --data val.jsonl
     """
 
 

@@ -1,16 +1,14 @@
-"""Tables and wrapped text. A command in the text is never split, so that it can be pasted."""
+"""What the commands lay out their text with."""
 
 import re
-import shutil
-import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TextIO
 
+from artifactstore.terminal import is_terminal, page_width, paragraph
 from artifactstore.text import printable
 
-_COMMAND = re.compile(r"`[^`]*`|(?<=: )(?:artstore|cd) .*")
+__all__ = ["fitted", "is_terminal", "page_width", "paragraph", "table"]
+
 _COLUMNS_OR_LABEL = re.compile(r".*  (?=\S)|(?:error|warning|hint): |")
-_GLUE = "\0"  # stands for a space at which no line may end; printable text has none of its own
 _NARROWEST_COLUMN = 20
 
 
@@ -25,15 +23,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterab
     ]
 
 
-def paragraph(text: str, first: str = "") -> list[str]:
-    """Prose wrapped to the terminal, hanging under `first`."""
-    glued = _COMMAND.sub(lambda command: command[0].replace(" ", _GLUE), printable(text))
-    wrapper = textwrap.TextWrapper(
-        page_width(), first, " " * len(first), break_long_words=False, break_on_hyphens=False
-    )
-    return [line.replace(_GLUE, " ") for line in wrapper.wrap(glued)]
-
-
 def fitted(line: str) -> str:
     """A printable line, wrapped under its last column or its label if it is wider than the terminal."""
     if len(line) <= page_width():
@@ -41,12 +30,3 @@ def fitted(line: str) -> str:
     head = _COLUMNS_OR_LABEL.match(line[: max(page_width() - _NARROWEST_COLUMN, 0)])
     assert head
     return "\n".join(paragraph(line[head.end() :], first=head[0]))
-
-
-def page_width() -> int:
-    return min(shutil.get_terminal_size().columns, 120)
-
-
-def is_terminal(stream: TextIO | None) -> bool:
-    """Python gives None for a stream that was closed when the command started."""
-    return stream is not None and stream.isatty()

@@ -14,7 +14,7 @@ from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
 from artifactstore.cli.app import App, complete_spec, pass_app
 from artifactstore.cli.read import show_result
 from artifactstore.cli.render import is_terminal, paragraph, table
-from artifactstore.text import count, duration, printable
+from artifactstore.text import count, duration
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, NotApprovedError
 
@@ -93,7 +93,10 @@ def approve_command(
 
 def _approve(app: App, spec: str, yes: bool, terms: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     def confirm(review: "Review") -> None:
-        _review_and_ask(app, review, yes)
+        # What is asked about must be on the screen, even when stdout goes elsewhere.
+        to_stderr = app.json or not (yes or is_terminal(sys.stdout))
+        otherwise = "To change it, edit the recipe and run `artstore prepare` again."
+        review_and_ask(review, yes, to_stderr=to_stderr, otherwise=otherwise)
         earlier.extend(review.earlier)
 
     document = app.store.spec(spec)
@@ -116,28 +119,16 @@ def _has_result(app: App, spec: Digest) -> bool:
     return isinstance(found := app.store.show(spec), SpecSummary) and found.result is not None
 
 
-def _review_and_ask(app: App, review: "Review", yes: bool) -> None:
-    # What is asked about must be on the screen, even when stdout goes elsewhere.
-    to_stderr = app.json or not (yes or is_terminal(sys.stdout))
-    click.echo("".join(printable(line) + "\n" for line in _review_lines(review)), err=to_stderr)
+def review_and_ask(review: "Review", yes: bool, *, to_stderr: bool, otherwise: str) -> None:
+    from artifactstore.asking import screen
+
+    click.echo(screen(review), err=to_stderr)
     if not yes and not is_terminal(sys.stdin):
         raise BadInputError(
             "There is no terminal to ask on, so nothing was approved", hint="To sign unasked, add --yes."
         )
     if not yes and not _ask("Approve this spec?", default=False):
-        raise NotApprovedError(
-            f"Spec {short(review.document.digest)} was not approved",
-            hint="To change it, edit the recipe and run `artstore prepare` again.",
-        )
-
-
-def _review_lines(review: "Review") -> Iterator[str]:
-    yield from (f"Spec {review.document.digest}", "")
-    for label, text in review.fields:
-        yield from paragraph(text, first=label.ljust(11))
-    for sentence, source in review.code:
-        yield from ("", *paragraph(sentence))
-        yield from (f"  | {line.expandtabs()}" for line in source.replace("\r\n", "\n").split("\n"))
+        raise NotApprovedError(f"Spec {short(review.document.digest)} was not approved", hint=otherwise)
 
 
 def _ask(question: str, *, default: bool) -> bool:
@@ -175,7 +166,7 @@ def revoke_command(app: App, spec: str) -> None:
     app.report({"spec": document.digest}, lambda: [f"Revoked the approval of spec {short(document.digest)}"])
 
 
-def _gpu_numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
+def gpu_numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
     try:
         return None if value is None else [int(number) for number in value.split(",")]
     except ValueError:
@@ -187,7 +178,7 @@ def _gpu_numbers(context: click.Context, option: click.Parameter, value: str | N
 @click.option("--worker", is_flag=True, help="Run every approved, unfinished spec (or only SPEC).")
 @click.option("--watch", is_flag=True, help="With --worker: keep waiting for more.")
 @click.option("--approval", type=click.Path(path_type=Path), metavar="FILE", help="A file from `approve -o`.")
-@click.option("--devices", callback=_gpu_numbers, metavar="0,1,…", help="GPUs to use [default: every visible one].")
+@click.option("--devices", callback=gpu_numbers, metavar="0,1,…", help="GPUs to use [default: every visible one].")
 @click.option("--jobs", type=click.IntRange(1, 1024), metavar="N", help="Run N evaluators on the CPU.")
 @click.option("--slurm", is_flag=True, help="Submit the workers as a Slurm job array.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="With --slurm: jobs [default: 1].")

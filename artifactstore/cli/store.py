@@ -101,7 +101,7 @@ def slice_command(app: App, /, name: str | None, parents: Sequence[str], **optio
     Example:
       artstore slice corpus.jsonl --name train --split train --validation 0.1
     """
-    stored = app.store.slice(name=name, parents=parents, **_recipe_keys(options))
+    stored = app.store.slice(name=name, parents=parents, **recipe_keys(options))
     rows = stored.facts["rows"]
     app.say(f"Stored {count(rows, 'row')}{f' as {name}' if name else ''}{reasons(stored.left_out)}")
     app.report(
@@ -109,7 +109,7 @@ def slice_command(app: App, /, name: str | None, parents: Sequence[str], **optio
     )
 
 
-def _recipe_keys(options: dict[str, Any]) -> dict[str, Any]:
+def recipe_keys(options: dict[str, Any]) -> dict[str, Any]:
     names = {
         "part": "split",
         "validation": "validation",

@@ -71,16 +71,23 @@ class Ancestry:
 
     def other_bases(self, adapter: Standard, base: Standard) -> list[tuple[Artifact, Artifact]]:
         """The checkpoints that an adapter was made from, each with its child, unless one has the base's weights."""
-        ours = [set(_weight_blobs(each)) for each in (base.original, base.artifact)]
+        parents, bases = self._made_from(adapter)
+        return [] if has_weights_of(parents, base.original) or has_weights_of(parents, base.artifact) else bases
+
+    def bases(self, adapter: Standard) -> list[Artifact]:
+        """The checkpoints that an adapter was made from."""
+        return [parent for parent, _ in self._made_from(adapter)[1]]
+
+    def _made_from(self, adapter: Standard) -> tuple[list[Artifact], list[tuple[Artifact, Artifact]]]:
+        """Its ancestors up to the first that are no adapters, and the checkpoints among them with their children."""
         own = set(_weight_blobs(adapter.original))
 
         def passes(parent: Artifact) -> bool:
             return parent.kind == "adapter" or own <= _blobs(parent)
 
         links = list(self._links([adapter.original, adapter.artifact], passes))
-        if any(blobs <= _blobs(parent) for parent, _ in links for blobs in ours):
-            return []
-        return [(parent, child) for parent, child in links if parent.kind == "checkpoint" and not passes(parent)]
+        bases = [(parent, child) for parent, child in links if parent.kind == "checkpoint" and not passes(parent)]
+        return [parent for parent, _ in links], bases
 
     def _may_hide_data(self, withdrawn: Digest, known: set[Digest]) -> bool:
         if (artifact := find_artifact(self._store, withdrawn)) is None:
@@ -128,6 +135,12 @@ def training_slice(store: Volume, source: str, folder: Path) -> Digest:
     from artifactstore.slices.recipe import SliceRecipe
 
     return bind_slice(store, source, SliceRecipe(source), folder).artifact
+
+
+def has_weights_of(artifacts: Iterable[Artifact], checkpoint: Artifact) -> bool:
+    """Whether any of them holds the checkpoint's weights."""
+    weights = set(_weight_blobs(checkpoint))
+    return any(weights <= _blobs(each) for each in artifacts)
 
 
 def _is_slice(artifact: Artifact) -> bool:

@@ -18,7 +18,7 @@ from artifactstore.slices.build import bind_slice, require_expected_targets
 from artifactstore.slices.split import split_caveats
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
-from artifactstore.specs.history import differences, record_prepared, spec_file_of
+from artifactstore.specs.history import differences, record_prepared, record_without_file, spec_file_of
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.registry import entry_point, load_evaluator
 from artifactstore.store.refs import read_spec_file
@@ -34,12 +34,14 @@ BASELINE = "baseline"
 @dataclass(frozen=True)
 class PreparedSpec:
     document: SpecDocument
-    file: Path
+    file: Path | None  # None for a recipe that was a dict
     changes: list[str] | None  # since this recipe's last spec; None for its first
     first_row: Sequence[str] = ()  # lines that show it as a model reads it. They are no part of the spec
 
 
 def prepare(store: Volume, recipe: Recipe) -> PreparedSpec:
+    if recipe.source.file is None:
+        return _prepare_without_file(store, recipe)
     file = _spec_file(recipe.source.file)
     with store.writing():
         spec, first_row = _make_spec(store, recipe)
@@ -48,6 +50,14 @@ def prepare(store: Volume, recipe: Recipe) -> PreparedSpec:
     _require_replaceable(file)  # again, since storing the inputs can take hours
     write_whole(file, json.dumps(json.loads(document.data), indent=2).encode() + b"\n")
     return PreparedSpec(document, file, differences(previous, document) if previous else None, first_row)
+
+
+def _prepare_without_file(store: Volume, recipe: Recipe) -> PreparedSpec:
+    with store.writing():
+        spec, first_row = _make_spec(store, recipe)
+        document = SpecDocument.from_canonical(encode(spec), "The spec")
+        record_without_file(store, document)
+    return PreparedSpec(document, None, None, first_row)
 
 
 def _spec_file(recipe: Path) -> Path:

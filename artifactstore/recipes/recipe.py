@@ -1,8 +1,8 @@
-"""Reads `artstore.toml`. Every mistake is reported with its line, and an unknown key with the nearest known one."""
+"""Reads a recipe, as a file or a dict. A mistake is reported with its place, and an unknown key with the nearest."""
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from artifactstore.models.recipe import ModelRecipe
 from artifactstore.slices.recipe import SliceRecipe
 from artifactstore.text import parse_duration
 from manifests.codec import DEEPEST, is_too_deep
-from manifests.errors import BadInputError, suggest
+from manifests.errors import BadInputError, RecipeError, suggest
 from manifests.spec import DeviceChoice, Limits, Positive
 
 MOST_BYTES = 10 * 2**20
@@ -43,14 +43,15 @@ class RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
     limits: LimitsRecipe = msgspec.field(default_factory=LimitsRecipe)
     gate: dict[str, float] = {}
     evidence: dict[str, str] = {}
+    folder: str = ""  # where relative paths start, from the recipe's own folder
 
 
 @dataclass(frozen=True)
 class RecipeText:
-    """A recipe's text, for placing errors in it."""
+    """A recipe's text, for placing errors in it. A dict has neither file nor text."""
 
-    file: Path
-    text: str
+    file: Path | None = None
+    text: str = ""
 
     def convert(self, value: Any, kind: type[T], *keys: str) -> T:
         try:
@@ -65,8 +66,10 @@ class RecipeText:
 
     def error(self, problem: str, hint: str, *keys: str) -> BadInputError:
         line = self._line_of(keys)
-        place = f"{self.file}{f', line {line}' if line else ''}"
-        return BadInputError(": ".join(filter(None, [place, ".".join(keys), problem])), hint)
+        place = f"{self.file or 'The recipe'}{f', line {line}' if line else ''}"
+        error = RecipeError(": ".join(filter(None, [place, ".".join(keys), problem])), hint)
+        error.keys, error.problem = keys, problem
+        return error
 
     def _line_of(self, keys: tuple[str, ...]) -> int | None:
         """TOML parsers keep no positions, so look for each key after the one that holds it."""
@@ -89,14 +92,12 @@ class Recipe:
     limits: Limits
     gate: dict[str, float]
     evidence: dict[str, str]
-
-    @property
-    def folder(self) -> Path:
-        return self.source.file.parent
+    folder: Path
 
 
-def read_recipe(file: Path) -> Recipe:
-    source, document = _parse(file)
+def read_recipe(given: Path | Mapping[str, Any]) -> Recipe:
+    """A dict holds what the file would, and its paths start from the working folder."""
+    source, document = _parse(given) if isinstance(given, Path) else (RecipeText(), dict(given))
     _check_named_entries(source, document)
     written = source.convert(document, RecipeFile)
     slices = {name: SliceRecipe(source=s) if isinstance(s, str) else s for name, s in written.slices.items()}
@@ -111,6 +112,7 @@ def read_recipe(file: Path) -> Recipe:
         limits,
         written.gate,
         written.evidence,
+        (source.file.parent if source.file else Path()) / written.folder,
     )
 
 

@@ -1,6 +1,5 @@
 """The commented recipe that `init` writes. Its parameters come from the evaluator's own `Params`."""
 
-import json
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from artifactstore.recipes.saving import toml_value
 from artifactstore.specs.registry import load_evaluator
 from manifests.errors import BadInputError
 
@@ -56,7 +56,7 @@ def write_starter(file: Path, evaluator: str) -> Path:
 def starter_recipe(name: str) -> str:
     """An evaluator whose models or slices look different gives its own `EXAMPLE` of those sections."""
     evaluator = load_evaluator(name)
-    head = f"{_HEAD}evaluator = {_toml(name)}\n"
+    head = f"{_HEAD}evaluator = {toml_value(name)}\n"
     schema = msgspec.json.schema_components([evaluator.Params])[1][evaluator.Params.__name__]
     params = "".join(f"{line}\n" for line in ["[params]", *_parameters(schema["properties"], schema["required"])])
     return "\n".join([head, getattr(evaluator, "EXAMPLE", _INPUTS), params, _REST])
@@ -68,14 +68,9 @@ def _parameters(properties: dict[str, dict[str, Any]], required: list[str]) -> I
         description = next((str(each["description"]) for each in described if "description" in each), "")
         values = [value for each in described for value in each.get("enum", [])]
         if not all(str(value) in description for value in values):
-            description += f": {' or '.join(map(_toml, values))}"
+            description += f": {' or '.join(map(toml_value, values))}"
         yield from textwrap.wrap(description, _WIDTH, initial_indent="## ", subsequent_indent="## ")
         if name in required:
             yield f'{name} = ""  # fill this in'
         else:
-            yield f"# {name} = {'…' if schema.get('default') is None else _toml(schema['default'])}"
-
-
-def _toml(value: object) -> str:
-    """TOML writes strings, numbers, booleans and lists as JSON does."""
-    return json.dumps(value, ensure_ascii=False)
+            yield f"# {name} = {'…' if schema.get('default') is None else toml_value(schema['default'])}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from artifactstore.audit import Audit
-from artifactstore.outputs import write_whole
+from artifactstore.outputs import is_unedited, write_marked
 from artifactstore.report.excerpts import Excerpt, read_excerpts
 from artifactstore.report.markdown import markdown_of
 from artifactstore.report.withheld import shown_audit, shown_result, shown_spec
@@ -19,12 +19,11 @@ from artifactstore.results.row_text import has_private_labels
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.specs import load_spec
 from artifactstore.store.volume import Volume
-from manifests.digest import digest_of
 from manifests.errors import BadInputError
 from manifests.result import Result
 from manifests.spec import Spec
 
-_LARGEST = 2**28  # a larger file is no report, and is not read
+_MARK = "<!-- artstore report {} -->\n"
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +65,7 @@ def make_report(store: Volume, audit: Audit, *, text: bool | None) -> Report:
 def require_replaceable(file: Path) -> None:
     if not file.parent.is_dir():
         raise BadInputError(f"There is no folder {file.parent}", hint="Make it, or name another file with -o.")
-    if file.exists() and not (file.is_file() and _holds_nothing_of_its_own(file)):
+    if file.exists() and not is_unedited(file, _MARK):
         raise BadInputError(
             f"{file} exists, and is not an earlier report as artstore wrote it",
             hint="It was left as it is. Name another file with -o, or move this one away.",
@@ -75,17 +74,4 @@ def require_replaceable(file: Path) -> None:
 
 def write_report(file: Path, text: str) -> None:
     require_replaceable(file)
-    body = text.encode() + b"\n"
-    write_whole(file, body + _mark(body))
-
-
-def _mark(body: bytes) -> bytes:
-    return f"<!-- artstore report {digest_of(body)} -->\n".encode()
-
-
-def _holds_nothing_of_its_own(file: Path) -> bool:
-    if file.stat().st_size > _LARGEST:
-        return False
-    data = file.read_bytes()
-    body = data[: -len(_mark(b""))]
-    return data in (b"", body + _mark(body))
+    write_marked(file, text.encode() + b"\n", _MARK)

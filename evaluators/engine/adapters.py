@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from artifactstore.checkpoints.adapters import saved_vocabulary
+from artifactstore.checkpoints.adapters import HARMLESS_STARTS, saved_vocabulary
 from artifactstore.checkpoints.architecture import is_tower
 from artifactstore.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, json_in
 from evaluators.engine.checkpoint import explained, language_model, require_match, tensor_shapes
@@ -25,7 +25,6 @@ _HINT = "Check that the adapter was trained on this base."
 # These need peft's own forward pass, other files or other code.
 _REFUSED = ("num_virtual_tokens", "alora_invocation_tokens", "megatron_config", "arrow_config", "adapters")
 _CHANGE_THE_BASE = ("layer_replication", "target_parameters", "trainable_token_indices", "kasa_config")
-_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _PREFIX = "base_model.model."
 _FACTORS = {"lora_A", "lora_B"}
 
@@ -64,7 +63,7 @@ class Attached:
         self.leaves_base_intact = (
             settings.get("peft_type") == "LORA"
             and not resized
-            and settings.get("init_lora_weights", True) in _HARMLESS_STARTS
+            and settings.get("init_lora_weights", True) in HARMLESS_STARTS
             and not any(settings.get(key) for key in _CHANGE_THE_BASE)
             and versions == [tensor._version for tensor in tensors]  # the file may hold biases or embeddings
         )

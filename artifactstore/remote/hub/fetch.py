@@ -28,10 +28,7 @@ _LISTINGS = Cache("hub-listings", dict[str, HubFile])
 
 def fetch(store: Volume, source: str, select: Select | None = None) -> Fetched:
     """Store the files at an address, or those that `select` picks. This needs `writing`."""
-    address = Address.parse(source)
-    client = Client(address)
-    pinned = address if address.pinned else address.at(client.head().sha)
-    listed = _list_files_once(store, client, pinned)
+    client, pinned, listed = _pinned(store, source)
     paths = sorted(set(select(sorted(listed))) if select else listed)
     if not paths:
         raise BadInputError(f"{source} holds no files to add", hint="Check the address.")
@@ -46,6 +43,19 @@ def fetch(store: Volume, source: str, select: Select | None = None) -> Fetched:
     digests.update(zip(missing, download(store, str(pinned), downloads), strict=True))
     KNOWN.remember(store, {file.xet_hash or file.oid: digests[file] for file in missing if not file.declared})
     return Fetched([Entry(path, listed[path].size, digests[listed[path]]) for path in paths], str(pinned))
+
+
+def list_pinned(store: Volume, source: str) -> tuple[str, list[str]]:
+    """The address at its present commit, and the paths of its files. None is downloaded."""
+    _, pinned, listed = _pinned(store, source)
+    return str(pinned), list(listed)
+
+
+def _pinned(store: Volume, source: str) -> tuple[Client, Address, dict[str, HubFile]]:
+    address = Address.parse(source)
+    client = Client(address)
+    pinned = address if address.pinned else address.at(client.head().sha)
+    return client, pinned, _list_files_once(store, client, pinned)
 
 
 def serves(store: Volume, source: str, artifact: Artifact, *, deep: bool) -> bool:

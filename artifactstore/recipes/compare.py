@@ -1,0 +1,268 @@
+"""The recipe that the arguments of `compare` stand for, as a dict.
+
+This only finds and names things. The recipe's own reader judges every key, so `compare` knows all that a recipe knows.
+"""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from artifactstore.checkpoints.files import WEIGHT_SUFFIXES, adapter_weights
+from artifactstore.globs import has_wildcard
+from artifactstore.in_memory import InMemory, each_source, in_memory, is_written, plain
+from artifactstore.models.lineage import Ancestry, has_weights_of
+from artifactstore.models.recipe import ModelRecipe
+from artifactstore.models.standard import Standardiser, find_adapter, find_checkpoint
+from artifactstore.recipes.prepare import BASELINE, PreparedSpec, prepare
+from artifactstore.recipes.recipe import read_recipe
+from artifactstore.recipes.saving import require_savable, save_recipe
+from artifactstore.sources import Source
+from artifactstore.store import names
+from artifactstore.store.refs import resolve
+from artifactstore.store.volume import Volume
+from manifests.digest import PREFIX, Digest, short
+from manifests.errors import BadInputError, about
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w.*", re.ASCII)
+_SOURCE_KEYS = ("source", "adapter", "base", "tokenizer", "config")
+_MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".gguf")
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    models: Sequence[Any]
+    data: Any = ()
+    task: str | Sequence[str] = ()
+    evaluator: str | None = None
+    tokenizer: Any = None
+    params: Mapping[str, Any] | None = None
+    settings: Mapping[str, Any] | None = None
+    gate: Mapping[str, Any] | None = None
+    budget: str | None = None
+    title: str | None = None
+    slice_keys: Mapping[str, Any] = field(default_factory=dict)
+
+
+def require_present(store: Volume | None, asked: Arguments, save: Path | None) -> None:
+    """All that can be checked before a store is made or a model is downloaded."""
+    if save:
+        require_savable(save)
+    if not _slices(store, asked):
+        raise BadInputError("There is nothing to compare the models on", hint="Give `data` or `task`.")
+    _models(store, asked)
+
+
+def prepare_comparison(store: Volume, asked: Arguments, save: Path | None) -> PreparedSpec:
+    with in_memory(store) as memory:
+        recipe = _recipe(store, memory, asked)
+        if save and memory.labels:
+            hint = "Store them with `Store.slice` and give what that returns, or do not save."
+            raise BadInputError("A saved recipe cannot name rows that are only in memory", hint)
+        prepared = prepare(store, read_recipe(recipe))
+    if save:
+        save_recipe(save, recipe)
+    return prepared
+
+
+def _recipe(store: Volume, memory: InMemory, asked: Arguments) -> Table:
+    slices = memory.slices(_slices(store, asked))
+    models = memory.models(_models(store, asked), asked.tokenizer)
+    models = {name: _as_found(store, table) for name, table in models.items()}
+    for name, table in models.items():
+        with about(f"Model `{name}`"):
+            _complete(store, name, table, models[BASELINE])
+    recipe = {
+        "title": asked.title,
+        "evaluator": asked.evaluator or _evaluator(store, slices),
+        "models": {name: table["source"] if list(table) == ["source"] else table for name, table in models.items()},
+        "slices": slices,
+        "params": plain(asked.params),
+        "limits": asked.budget is not None and {"budget": asked.budget},
+        "gate": _gate(asked.gate or {}),
+    }
+    return {key: value for key, value in recipe.items() if value}
+
+
+# Sources and names
+
+
+def _source(store: Volume | None, given: Any, *, of_model: bool) -> Any:
+    """As a recipe would write it. A name in the store may stand bare, and so may a model's Hub id."""
+    if not is_written(given):
+        return given
+    text = plain(given)
+    source = Source.parse(text)
+    if source.scheme != "path" or (text and os.path.exists(source.path)):
+        return text
+    if source.is_glob and source.local_matches():
+        return text
+    if isinstance(given, str):
+        # Before the store's names, which a pull may have brought from somebody else.
+        if of_model and _HUB_ID.fullmatch(text) and not os.path.isdir(text.partition("/")[0]):
+            return f"hf://{text}"
+        if store and names.history(store, text.partition("@")[0]):
+            return f"store:{text}"
+    elsewhere = "ORG/REPO" if of_model else "hf://datasets/ORG/REPO/PATH"
+    raise BadInputError(
+        f"There is no file, folder or stored name {text}",
+        hint=f"Paths start from {Path.cwd()}. For the Hub, write {elsewhere}.",
+    )
+
+
+def _named(given: Sequence[Any], otherwise: str, taken: Collection[str] = ()) -> Table:
+    """Each under the last part of its source that tells it from the others. A dict gives names of its own."""
+    own = [name for each in given if isinstance(each, Mapping) for name in each]
+    parts = [_parts(plain(each)) if is_written(each) else [] for each in given]
+    named: Table = {}
+    for each, its in zip(given, parts, strict=True):
+        if isinstance(each, Mapping):
+            if twice := [name for name in each if name in named or name in taken]:
+                raise BadInputError(f"The name `{twice[0]}` is given twice", hint="Choose another.")
+            named |= each
+            continue
+        others = [other for other in parts if other != its]
+        telling = (size for size in range(1, len(its)) if all(other[-size:] != its[-size:] for other in others))
+        name = re.sub(r"[^\w.+=-]+", "-", "-".join(its[-next(telling, len(its)) :]))[-60:].strip("._+=-") or otherwise
+        used = {other.casefold() for other in (*taken, *own, *named)}
+        numbered = (name, *(f"{name}-{number}" for number in range(2, len(used) + 2)))
+        named[next(free for free in numbered if free.casefold() not in used)] = each
+    return named
+
+
+def _parts(text: str) -> list[str]:
+    """What a source may be named after: its folders and its file, up to the first wildcard."""
+    if text.startswith(PREFIX):
+        return [short(Digest(text))]
+    text = re.sub(r"^store:|^hf://", "", re.sub(r"@[0-9a-f]{40}|@\*$", "", text)).replace("@", ".")
+    path = PurePosixPath(text)
+    if not os.path.isdir(text):
+        path = PurePosixPath(re.sub(r"(\.[a-z]+)(\.(gz|zstd?|bz2|xz))?$", "", text))
+    parts = [part for part in path.parts if part not in ("/", "..")]
+    return parts[: next((at for at, part in enumerate(parts) if has_wildcard(part)), None)]
+
+
+# Models
+
+
+def _models(store: Volume | None, asked: Arguments) -> dict[str, Table]:
+    baseline, *candidates = asked.models
+    given = {BASELINE: baseline} | _named(candidates, "candidate", taken=[BASELINE])
+    models = {name: dict(each) if isinstance(each, Mapping) else {"source": each} for name, each in given.items()}
+    for name, keys in _settings(asked.settings or {}):
+        is_whole = not {"source", "adapter"}.isdisjoint(keys)
+        models.setdefault(name, {} if is_whole else {"like": BASELINE}).update(keys)
+    for name, table in models.items():
+        for key in _SOURCE_KEYS:
+            if key in table and not (key != "source" and isinstance(table[key], str) and table[key] in models):
+                with about(f"Model `{name}`"):
+                    table[key] = _source(store, table[key], of_model=True)
+    return models
+
+
+def _settings(settings: Mapping[str, Any]) -> list[tuple[str, Table]]:
+    """By model. Its name may have dots, so `MODEL.KEY` is cut before the first part that is a model's key."""
+    tables: dict[str, Table] = {}
+    for written, value in settings.items():
+        parts = written.split(".")
+        cut = next((at for at, part in enumerate(parts) if at and part in ModelRecipe.__struct_fields__), None)
+        if cut is None and isinstance(value, Mapping):
+            tables.setdefault(written, {}).update(value)
+            continue
+        if len(parts) == 1:
+            raise BadInputError(f"`{written}` does not say which model it is for", hint=f"Write MODEL.{written}.")
+        name, (*outer, key) = ".".join(parts[: cut or -1]), parts[cut or -1 :]
+        table = tables.setdefault(name, {})
+        for each in outer:
+            table[each] = table = dict(table[each]) if isinstance(table.get(each), Mapping) else {}
+        table[key] = value
+    return list(tables.items())
+
+
+def _as_found(store: Volume, table: Table) -> Table:
+    """With an adapter's source under `adapter`, and a Hub address pinned, so that a saved recipe stays the same."""
+    if not isinstance(table.get("source"), str):
+        return table
+    source, files = _looked_at(store, Source.parse(table["source"]))
+    key = "adapter" if adapter_weights(files) else "source"
+    return {key: source} | {name: value for name, value in table.items() if name != "source"}
+
+
+def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
+    """The source, and the names of its files. A pattern is judged by one of its matches."""
+    if source.scheme == "hub":
+        from artifactstore.remote.hub.fetch import list_pinned
+
+        return list_pinned(store, source.text)
+    one = Source.parse(_one_of(source))
+    if one.scheme == "store":
+        return source.text, [entry.path for entry in resolve(store, one.text).manifest.files]
+    return source.text, os.listdir(one.path) if one.path.is_dir() else []
+
+
+def _one_of(source: Source) -> str:
+    if source.scheme == "store":
+        return source.text.removesuffix("@*")
+    is_pattern = source.scheme == "path" and source.is_glob
+    return next(filter(os.path.isdir, source.local_matches()), source.text) if is_pattern else source.text
+
+
+def _complete(store: Volume, name: str, table: Table, baseline: Table) -> None:
+    if isinstance(table.get("adapter"), str) and "base" not in table:
+        table["base"] = _base_of(store, table["adapter"], None if name == BASELINE else baseline)
+    if str(table.get("source")).endswith(".gguf") and name != BASELINE:
+        table.setdefault("tokenizer", BASELINE if "source" in baseline else baseline["base"])
+
+
+def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
+    """The checkpoint that an adapter's lineage names, else the baseline's."""
+    adapter = Standardiser(store).adapter(find_adapter(store, _one_of(Source.parse(source)), Path()))
+    parents = Ancestry(store, Path()).bases(adapter)
+    if baseline is None and not parents:
+        raise BadInputError(
+            f"{source} is an adapter, and its lineage names no base",
+            hint=f'Name it with `{BASELINE}.base = "{adapter.facts.get("base", "SOURCE")}"`.',
+        )
+    if baseline is not None:
+        checkpoint: str = baseline.get("source") or baseline["base"]
+        is_one = not Source.parse(checkpoint).is_glob
+        if not parents or (
+            is_one and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
+        ):
+            return BASELINE if "source" in baseline else checkpoint
+    return parents[0].digest
+
+
+# Slices
+
+
+def _slices(store: Volume | None, asked: Arguments) -> dict[str, Table]:
+    keys = {key: value for key, value in asked.slice_keys.items() if value is not None}
+    slices: dict[str, Table] = {}
+    for name, given in _named(each_source(asked.data), "data").items():
+        table = keys | (dict(given) if isinstance(given, Mapping) else {"source": given})
+        slices[name] = {"source": _source(store, table.pop("source", ""), of_model=False)} | table
+    tasks = [asked.task] if isinstance(asked.task, str) else asked.task
+    return slices | {name: {"task": task} | keys for name, task in _named(tasks, "task", slices).items()}
+
+
+def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:
+    if any("task" in table for table in slices.values()):
+        return "lm-eval"
+    return "matched-nll"
+
+
+def _gate(rules: Mapping[str, Any]) -> Table:
+    """`SLICE.RULE` goes into that slice's table."""
+    gate: Table = {}
+    for written, limit in plain(rules).items():
+        name, _, rule = written.rpartition(".")
+        if isinstance(limit, dict):
+            gate.setdefault(written, {}).update(limit)
+        else:
+            (gate.setdefault(name, {}) if name else gate)[rule] = limit
+    return gate
