@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
+import msgspec
+
 from artifactstore.store import names, refs, specs
 from artifactstore.store.artifacts import Artifact as Artifact
 from artifactstore.store.artifacts import Files, all_artifacts, find_artifact
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from artifactstore.checkpoints.safetensors import Difference as Difference
     from artifactstore.damage.repair import Repairs as Repairs
     from artifactstore.damage.verify import Verification as Verification
+    from artifactstore.listing import Line as Line
     from artifactstore.recipes.prepare import PreparedSpec as PreparedSpec
     from artifactstore.recipes.recipe import Recipe
     from artifactstore.remote.pull import Pulled as Pulled
@@ -288,7 +291,7 @@ class Store:
     def show(self, ref: str) -> Artifact | SpecSummary:
         """The artifact or the spec that a ref or a spec's file means."""
         artifact = find_artifact(self._volume, refs.identify(self._volume, ref))
-        return artifact or specs.summary_of(self._volume, self.spec(ref))
+        return artifact or self._with_outcomes([specs.summary_of(self._volume, self.spec(ref))])[0]
 
     @overload
     def ls(self, kind: Literal["spec"], *, name: str | None = None) -> list[SpecSummary]: ...
@@ -297,13 +300,22 @@ class Store:
     def ls(self, kind: Kind | Literal["spec"] | None = None, *, name: str | None = None) -> Sequence[object]:
         """The artifacts, or those of one kind or with a name that matches a pattern such as `run-*`; or the specs."""
         if kind == "spec":
-            return specs.all_specs(self._volume) if name is None else []
+            return self._with_outcomes(specs.all_specs(self._volume)) if name is None else []
         found = [artifact for artifact in all_artifacts(self._volume) if kind in (None, artifact.kind)]
         if name is None:
             return found
         tags = (tag for each, tags in names.histories(self._volume).items() if fnmatchcase(each, name) for tag in tags)
         named = {tag.digest for tag in tags if not tag.withdrawn}
         return [artifact for artifact in found if artifact.digest in named]
+
+    def _with_outcomes(self, summaries: list[SpecSummary]) -> list[SpecSummary]:
+        if not summaries:
+            return []
+        from artifactstore.listing import standings
+
+        known = standings(self._volume, [summary.digest for summary in summaries])
+        dated = (msgspec.structs.replace(summary, **known[summary.digest]._asdict()) for summary in summaries)
+        return sorted(dated, key=lambda summary: summary.date or "")
 
     def names(self) -> dict[Digest, list[str]]:
         """What each named artifact is called: `best` for a newest version, and `best@v1` for an earlier one."""
@@ -317,10 +329,17 @@ class Store:
         """A name's versions with their dates, from version 1 on, also those that were withdrawn."""
         return names.history(self._volume, name)
 
-    def tag(self, ref: str, name: str) -> Tag:
-        """Make an artifact the newest version of a name."""
+    def tag(self, ref: str, name: str, *, because: SpecRef | None = None) -> Tag:
+        """Make an artifact the newest version of a name. `because` is a spec whose gate it must have met."""
+        names.require_name(name)
+        sealed = None if because is None else self.result(because)
         with self._volume.writing():
-            return names.assign(self._volume, name, self.resolve(ref).digest)
+            artifact = self.resolve(ref)
+            if sealed:
+                from artifactstore.evidence import require_met_for
+
+                require_met_for(self._volume, sealed, artifact, ref)
+            return names.assign(self._volume, name, artifact.digest, sealed.result.spec if sealed else None)
 
     def untag(self, name: str) -> Tag:
         """Withdraw a name, and give its last version. Nothing is freed, and `name@vN` keeps its meaning."""
@@ -596,6 +615,12 @@ class Store:
         sealed = self._with_caveats(find_result(self._volume, _ref(spec)))
         file = _file(spec)
         return replace(sealed, stale=staleness(self._volume, self.spec(sealed.result.spec), file)) if file else sealed
+
+    def results(self, *, model: str | None = None, slice: str | None = None) -> list[Line]:
+        """A line for each comparison in the store, oldest first, or only those of a model or on a slice."""
+        from artifactstore.evidence import results
+
+        return results(self._volume, model, slice)
 
     def _with_caveats(self, sealed: SealedResult) -> SealedResult:
         from artifactstore.caveats import caveats_of

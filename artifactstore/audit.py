@@ -153,7 +153,10 @@ def _provenance(store: Volume, located: Located) -> tuple[SignedProvenance, Step
     summary = f"signed by {signed.runner.fingerprint} at {signed.provenance.run_details.metadata.finished_on}"
     software = ", ".join(f"{name} {version}" for name, version in environment.libraries.items())
     artstore = f"artstore {signed.provenance.run_details.builder.version.get('artstore', FIRST_RELEASE)}"
-    return signed, Step("provenance", "ok", summary, (f"run by {artstore} on {environment.device} with {software}",))
+    details = [f"run by {artstore} on {environment.device} with {software}"]
+    if git := signed.provenance.build_definition.internal_parameters.git:
+        details.append(f"prepared at the git commit {git}")
+    return signed, Step("provenance", "ok", summary, tuple(details))
 
 
 def _result(store: Volume, digest: Digest, located: Located, signed: SignedProvenance | None) -> Step:

@@ -7,7 +7,7 @@ import msgspec
 from manifests.codec import Record, decode, require_known_format
 from manifests.digest import Digest, from_hex, to_hex
 from manifests.errors import IntegrityError
-from manifests.run import Environment
+from manifests.run import Environment, GitState
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 APPROVAL_TYPE = "urn:artstore:approval:v1"
@@ -111,6 +111,7 @@ class RunFacts(Camel, frozen=True):
     environment: Environment
     seconds_used: float
     attempts: tuple[AttemptSummary, ...]
+    git: GitState | None = None  # of the recipe's folder, when the runner's store last prepared the spec
 
 
 class Request(Camel, frozen=True):

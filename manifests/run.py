@@ -28,6 +28,29 @@ class PinnedEnvironment(Environment, Record, frozen=True):
     format: Literal[1] = 1
 
 
+class GitState(msgspec.Struct, frozen=True):
+    """Of a recipe's folder. It is published, so it has no branch, remote, author or path."""
+
+    commit: str
+    clean: bool | None  # no tracked file differs from the commit, and the recipe is tracked; None if git did not say
+
+    def __str__(self) -> str:
+        remark = {True: "clean", False: "with uncommitted changes", None: "perhaps with uncommitted changes"}
+        return f"{self.commit}, {remark[self.clean]}"
+
+
+class ModelSource(msgspec.Struct, frozen=True):
+    name: str  # a file's or folder's own, an address, or a ref with the version that it then meant
+    original: Digest  # the files that were read from there, before any conversion
+
+
+class Circumstances(msgspec.Struct, frozen=True):
+    """What is worth remembering of a `prepare`, and would differ from one machine to the next."""
+
+    git: GitState | None = None
+    models: dict[str, ModelSource] = {}
+
+
 class Prepared(Record, frozen=True):
     """This store made the spec itself. Pulling a spec never writes one."""
 
@@ -36,6 +59,8 @@ class Prepared(Record, frozen=True):
     label: str
     path: str | None = None  # of the recipe, from the store's folder; 0.1.0 kept neither this nor `contents`
     contents: Digest | None = None  # of the recipe's keys and values
+    date: str | None = None
+    circumstances: Circumstances = Circumstances()
     format: Literal[1] = 1
 
 

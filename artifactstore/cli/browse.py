@@ -1,21 +1,24 @@
 """The commands that list and describe what a store holds."""
 
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 import msgspec
 
 from artifactstore import Store
-from artifactstore.api import Artifact, SpecSummary
+from artifactstore.api import Artifact, SpecSummary, Tag
 from artifactstore.cli.app import POSITIVE, App, complete_ref, pass_app
 from artifactstore.cli.render import table
-from artifactstore.cli.summary import gist, summary_of
-from artifactstore.text import count, size
+from artifactstore.cli.summary import gate_words, gist, summary_of, training
+from artifactstore.text import count, day, size
 from manifests.artifact import Entry, Kind
 from manifests.digest import short, to_hex
+from manifests.errors import ArtstoreError
 from manifests.slice_source import SOURCE, SliceSource
 
 if TYPE_CHECKING:
@@ -45,7 +48,7 @@ def ls_command(app: App, kind: Any, name: str | None) -> None:
     entries = [entry for artifact in artifacts if not artifact.only_named for entry in artifact.manifest.files]
     total, stored = sum(entry.size for entry in entries), sum({entry.digest: entry.size for entry in entries}.values())
     listing = {
-        "artifacts": sorted(summaries, key=lambda each: (not each["names"], each["names"], each["kind"])),
+        "artifacts": sorted(summaries, key=_place),
         "specs": store.ls("spec", name=name) if kind in (None, "spec") else [],
         "size": total,
         "stored": stored,
@@ -59,22 +62,31 @@ def ls_command(app: App, kind: Any, name: str | None) -> None:
 def _ls_lines(listing: dict[str, Any]) -> Iterator[str]:
     if listing["artifacts"]:
         rows = map(_artifact_row, listing["artifacts"])
-        yield from table(("DIGEST", "NAMES", "KIND", "FILES", "SIZE", "ABOUT"), rows, right=("FILES", "SIZE"))
+        yield from table(("DIGEST", "NAMES", "KIND", "ADDED", "FILES", "SIZE", "ABOUT"), rows, right=("FILES", "SIZE"))
     if listing["artifacts"] and listing["specs"]:
         yield ""
     if listing["specs"]:
         rows = map(_spec_row, listing["specs"])
-        yield from table(("SPEC", "EVALUATOR", "MODELS", "SLICES", "RESULT"), rows, right=("MODELS", "SLICES"))
+        header = ("SPEC", "DATE", "EVALUATOR", "MODELS", "SLICES", "RESULT", "GATE", "TITLE")
+        yield from table(header, rows, right=("MODELS", "SLICES"))
+
+
+def _place(artifact: dict[str, Any]) -> tuple[object, ...]:
+    """A name's versions stand together and in order, and after them all what has no name, by date."""
+    labels = (label.partition("@v") for label in artifact["names"])
+    places = [(name, int(version) if version else math.inf) for name, _, version in labels]
+    return not places, min(places, key=lambda place: place[1], default=()), artifact["kind"], artifact["added"] or ""
 
 
 def _artifact_row(artifact: dict[str, Any]) -> tuple[object, ...]:
-    figures = f"{artifact['file_count']:,}", size(artifact["size"])
+    figures = day(artifact["added"]), f"{artifact['file_count']:,}", size(artifact["size"])
     return short(artifact["digest"]), ", ".join(artifact["names"]), artifact["kind"], *figures, gist(artifact)
 
 
 def _spec_row(spec: SpecSummary) -> tuple[object, ...]:
     result = short(spec.result) if spec.result else "none yet"
-    return short(spec.digest), spec.evaluator, len(spec.models), len(spec.slices), result
+    work = spec.evaluator, len(spec.models), len(spec.slices)
+    return short(spec.digest), day(spec.date), *work, result, gate_words(spec.gate), spec.title
 
 
 @click.command("show")
@@ -100,7 +112,8 @@ def show_command(app: App, /, ref: str, sha256sums: bool, rows: int | None, **me
     elif isinstance(found := app.store.show(ref), Artifact):
         _show_artifact(app, app.store, found, ref, measuring)
     else:
-        app.report(found, lambda: _aligned(msgspec.structs.asdict(found).items()))
+        fields = msgspec.structs.asdict(found) | {"gate": found.gate and gate_words(found.gate)}
+        app.report(found, lambda: _aligned(fields.items()))
 
 
 def _show_rows(app: App, ref: str, rows: int, tokenizer: str | None, **counting: int | None) -> None:
@@ -111,23 +124,33 @@ def _show_rows(app: App, ref: str, rows: int, tokenizer: str | None, **counting:
 
 
 def _show_artifact(app: App, store: Store, artifact: Artifact, ref: str, measuring: dict[str, Any]) -> None:
-    labels, history = store.names(), store.history(ref)
+    labels, tags = store.names(), store.tags(ref.removeprefix("store:").partition("@")[0])
     summary = summary_of(artifact, labels.get(artifact.digest, []))
-    details = summary | {"history": history, "files": artifact.manifest.files}
-    fields = {field: summary[field] for field in ("digest", "kind", "names")} | artifact.facts
+    details = summary | {"history": store.history(ref), "tags": tags, "files": artifact.manifest.files}
+    fields = {field: summary[field] for field in ("digest", "kind", "names", "added")} | artifact.facts
     if artifact.sources:
         fields |= _source_fields(artifact.sources[0])
     fields["made from"] = [" ".join([short(parent), *labels.get(parent, [])[:1]]) for parent in artifact.parents]
     fields["withdrawn parents"] = list(map(short, artifact.withdrawn_parents))
     fields["origin"] = artifact.origins
-    fields["history"] = [f"v{number} {short(digest)}" for number, digest in enumerate(history, start=1)]
     if any(measuring.values()):
         measured = store.measure(artifact.digest, **measuring)
         details |= msgspec.to_builtins(measured)
         fields.update(measured.lines())
     absent = ", only named here" if artifact.only_named else ""
     fields["size"] = f"{size(summary['size'])} in {count(summary['file_count'], 'file')}{absent}"
-    app.report(details, lambda: [*_aligned(fields.items()), "", *_file_lines(artifact.manifest.files)])
+    app.report(details, lambda: [*_aligned(fields.items()), "", *_history_lines(store, tags), *_file_lines(artifact.manifest.files)])
+
+
+def _history_lines(store: Store, tags: Sequence[Tag]) -> list[str]:
+    def row(tag: Tag) -> tuple[str, ...]:
+        remarks = [f"withdrawn on {day(tag.withdrawn)}"] if tag.withdrawn else []
+        remarks += [f"met the gate of spec {short(tag.because)}"] if tag.because else []
+        with suppress(ArtstoreError):  # a version may outlive its artifact
+            remarks += training(store.resolve(tag.digest).facts)
+        return tag.ref, short(tag.digest), day(tag.date), ", ".join(remarks)
+
+    return [*table(("VERSION", "DIGEST", "DATE", "ABOUT"), map(row, tags)), ""] if tags else []
 
 
 def _source_fields(source: SliceSource) -> dict[str, Any]:

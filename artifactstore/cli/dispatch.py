@@ -22,7 +22,7 @@ SECTIONS = {
     "Store": ("add", "slice", "get", "tag", "untag", "average", "withdraw"),
     "Browse": ("ls", "show", "diff", "lineage"),
     "Run": ("prepare", "approve", "revoke", "eval", "status", "logs", "cancel"),
-    "Read": ("result", "report", "audit"),
+    "Read": ("result", "results", "report", "audit"),
     "Share": ("push", "pull", "keys"),
     "Upkeep": ("verify", "repair", "rm", "gc"),
 }

@@ -9,6 +9,7 @@ import click
 
 from artifactstore.cli.app import App, complete_ref, complete_spec, pass_app
 from artifactstore.cli.render import page_width, paragraph, table
+from artifactstore.cli.result_lines import as_csv, as_table
 from artifactstore.text import count, number
 from manifests.digest import short
 from manifests.result import CellResult, Comparison, with_caveats
@@ -103,6 +104,31 @@ def _remarks(sealed: "SealedResult") -> Iterator[str]:
     met = f"met{with_caveats(sealed.caveats)}"
     for check in result.gate:
         yield f"Gate {check.rule} = {check.limit:g}: {met if check.met else 'NOT MET'}; {check.reason}."
+
+
+@click.command("results")
+@click.option("--model", metavar="REF", shell_complete=complete_ref, help="Only those with this model, or with NAME@*.")
+@click.option("--slice", "data", metavar="REF", shell_complete=complete_ref, help="Only those on this slice.")
+@click.option("--csv", is_flag=True, help="Print CSV for a spreadsheet.")
+@pass_app
+def results_command(app: App, model: str | None, data: str | None, csv: bool) -> None:
+    """List every comparison in the store, oldest first.
+
+    Each result's signature, signer and hashes are checked. Its inputs and approval are not: `audit` does that.
+
+    \b
+    Example:
+      artstore results --model 'run@*' --csv > results.csv
+    """
+    if csv and app.json:
+        raise click.UsageError("Give --csv or --json, not both")
+    lines = app.store.results(model=model, slice=data)
+    if csv:
+        click.echo(as_csv(lines), nl=False)
+    else:
+        app.report(lines, lambda: as_table(lines), verbatim=True)
+    if not lines:
+        app.say("No comparison matches." if model or data else "There are no comparisons yet; `artstore compare` makes one.")
 
 
 @click.command("report")

@@ -14,7 +14,8 @@ from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
 from artifactstore.cli.app import App, complete_spec, pass_app
 from artifactstore.cli.read import show_result
 from artifactstore.cli.render import is_terminal, paragraph, table
-from artifactstore.text import count, duration
+from artifactstore.cli.summary import gate_words
+from artifactstore.text import day, count, duration
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, NotApprovedError
 
@@ -292,15 +293,20 @@ def _report(app: App, found: Sequence["Status"], one: bool) -> None:
 
 
 def _overview(found: Sequence["Status"]) -> list[str]:
-    rows = [
-        (short(each.spec), each.state, _chunks(each), duration(each.budget_left), each.evaluator, each.recipe or "")
-        for each in sorted(found, key=lambda each: (each.state == "finished", each.recipe or ""))
-    ]
-    return table(["SPEC", "STATE", "CHUNKS", "BUDGET LEFT", "EVALUATOR", "RECIPE"], rows) if rows else []
+    def row(each: "Status") -> tuple[str, ...]:
+        progress = each.state, gate_words(each.gate), _chunks(each), duration(each.budget_left)
+        return short(each.spec), day(each.date), *progress, each.evaluator, each.recipe or "", each.title
+
+    rows = map(row, sorted(found, key=lambda each: (each.state == "finished", each.date or "", each.recipe or "")))
+    header = ["SPEC", "DATE", "STATE", "GATE", "CHUNKS", "BUDGET LEFT", "EVALUATOR", "RECIPE", "TITLE"]
+    return table(header, rows) if found else []
 
 
 def _detail(found: "Status") -> Iterator[str]:
-    yield f"Spec {short(found.spec)} ({found.evaluator}): {found.state}"
+    gate = f"; gate {gate_words(found.gate)}" if found.gate else ""
+    yield f"Spec {short(found.spec)} ({found.evaluator}): {found.state}{gate}"
+    if about := ", ".join(filter(None, [found.title, found.date and day(found.date)])):
+        yield about
     to_finish = "" if found.seconds_to_finish is None else f"; about {duration(found.seconds_to_finish)} to finish"
     yield f"{_chunks(found)} chunks; {duration(found.budget_left)} of {duration(found.budget)} left{to_finish}"
     yield ""

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from artifactstore.cli.app import POSITIVE, App, complete_ref, pass_app
+from artifactstore.cli.app import POSITIVE, App, complete_ref, complete_spec, pass_app
 from artifactstore.cli.summary import gist, summary_of
 from artifactstore.text import count, reasons, size
 from manifests.digest import short
@@ -177,18 +177,20 @@ def get_command(app: App, ref: str, dest: Path) -> None:
 @click.command("tag")
 @click.argument("ref", shell_complete=complete_ref)
 @click.argument("name")
+@click.option("--because", metavar="SPEC", shell_complete=complete_spec, help="A result whose gate REF has met.")
 @pass_app
-def tag_command(app: App, ref: str, name: str) -> None:
+def tag_command(app: App, ref: str, name: str, because: str | None) -> None:
     """Give an artifact a name, without copying it.
 
-    It becomes the name's next version.
+    It becomes the name's next version. With --because, the reason is recorded, and it exits 5 if the gate is not met.
 
     \b
     Example:
-      artstore tag run@v7 best
+      artstore tag run@v7 best --because spec.json
     """
-    tag = app.store.tag(ref, name)
-    app.report(tag, lambda: [f"{tag.ref} is {short(tag.digest)}"])
+    tag = app.store.tag(ref, name, because=because)
+    reason = f", which met the gate of spec {short(tag.because)}" if tag.because else ""
+    app.report(tag, lambda: [f"{tag.ref} is {short(tag.digest)}{reason}"])
 
 
 @click.command("untag")

@@ -1,6 +1,6 @@
 """What the commands say of an artifact in short."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from artifactstore.api import Artifact
@@ -17,6 +17,7 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
         "digest": artifact.digest,
         "kind": artifact.kind,
         "names": names,
+        "added": artifact.added,
         "size": artifact.manifest.size,
         "file_count": len(artifact.manifest.files),
         "parents": artifact.parents,
@@ -27,9 +28,18 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
     return own | artifact.facts | ({SOURCE: artifact.sources[0]} if artifact.sources else {}) | own
 
 
+def gate_words(gate: str | None) -> str:
+    """One that failed must catch the eye."""
+    return gate.upper() if gate in ("not met", "unchecked") else gate or "-"
+
+
+def training(facts: Mapping[str, Any]) -> list[str]:
+    return [f"{word} {number(facts[fact])}" for fact, word in _OF_TRAINING.items() if fact in facts]
+
+
 def gist(summary: dict[str, Any]) -> str:
     """The few facts that tell an artifact from its neighbours."""
-    parts = [f"{word} {number(summary[fact])}" for fact, word in _OF_TRAINING.items() if fact in summary]
+    parts = training(summary)
     parts += [str(summary[fact]) for fact in ("architecture", "method") if summary.get(fact)]
     parts += [f"rank {summary['rank']}"] if "rank" in summary else []
     parts += [count(summary[fact], noun) for fact, noun in _COUNTED.items() if isinstance(summary.get(fact), int)]

@@ -25,12 +25,13 @@ from artifactstore.models.standard import (
     find_config,
     find_tokenizer,
 )
-from artifactstore.models.versions import Versions, step_of
+from artifactstore.models.versions import Versions, step_of, with_version
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.volume import Volume
 from artifactstore.text import listed
 from manifests.digest import Digest, from_hex, short, to_hex
 from manifests.errors import BadInputError, IntegrityError, about, suggest
+from manifests.run import ModelSource
 from manifests.spec import Loader, Model, Weights
 
 _SUBJECTS = ("tokenizer", "dataset")
@@ -41,6 +42,7 @@ class BoundModels:
     models: list[Model]
     caveats: list[str]
     given_tokenizer: set[str]  # the models whose tokenizer the recipe names
+    sources: dict[str, ModelSource]
 
 
 def bind_models(
@@ -65,7 +67,7 @@ def bind_models(
                 bound[name] = binder.model(name)
     caveats = [caveat.replace("{}", listed(names), 1) for caveat, names in binder.caveats.items()] + versions.caveats
     given = {name for name, recipe in recipes.items() if recipes.get(recipe.base or "", recipe).tokenizer}
-    return BoundModels([bound[name] for name in recipes], caveats, given)
+    return BoundModels([bound[name] for name in recipes], caveats, given, binder.sources)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class _Binder:
         dtype: str | None,
     ) -> None:
         self.caveats: defaultdict[str, list[str]] = defaultdict(list)  # with the models that stand in its {}
+        self.sources: dict[str, ModelSource] = {}
         self._dtype = dtype
         self._store = store
         self._recipes = recipes
@@ -118,7 +121,9 @@ class _Binder:
         weights = Weights(base.checkpoint.artifact.digest, adapter, recipe.scale, base.loader)
         remarks = [*base.remarks, *(remark for part in training for remark in part.remarks)]
         trained_on = sorted({digest for part in training for digest in part.slices})
-        step = step_of(self._store, recipe.adapter or recipe.source or "")
+        source = recipe.adapter or recipe.source or ""
+        self.sources[name] = ModelSource(with_version(self._store, source), own.original.digest)
+        step = step_of(self._store, source)
         return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on), step=step)
 
     def _check_base(self, name: str, adapter: Standard, base: Standard) -> None:

@@ -80,7 +80,7 @@ class Ancestry:
 
     def _made_from(self, adapter: Standard) -> tuple[list[Artifact], list[tuple[Artifact, Artifact]]]:
         """Its ancestors up to the first that are no adapters, and the checkpoints among them with their children."""
-        own = set(_weight_blobs(adapter.original))
+        own = set(weight_blobs(adapter.original))
 
         def passes(parent: Artifact) -> bool:
             return parent.kind == "adapter" or own <= _blobs(parent)
@@ -139,7 +139,7 @@ def training_slice(store: Volume, source: str, folder: Path) -> Digest:
 
 def has_weights_of(artifacts: Iterable[Artifact], checkpoint: Artifact) -> bool:
     """Whether any of them holds the checkpoint's weights."""
-    weights = set(_weight_blobs(checkpoint))
+    weights = set(weight_blobs(checkpoint))
     return any(weights <= _blobs(each) for each in artifacts)
 
 
@@ -171,7 +171,7 @@ class _ParentIndex:
 
     def holders(self, artifact: Artifact) -> list[Artifact]:
         """It, and whatever else holds the same weights."""
-        blobs = _weight_blobs(artifact)
+        blobs = weight_blobs(artifact)
         self._require_readable_holders(blobs)
         return [artifact, *self._holders(blobs)]
 
@@ -212,6 +212,6 @@ class _ParentIndex:
                 find_artifact(self._store, digest)  # raises what is wrong with its records
 
 
-def _weight_blobs(artifact: Artifact) -> list[Digest]:
+def weight_blobs(artifact: Artifact) -> list[Digest]:
     blobs = {entry.path: entry.digest for entry in artifact.manifest.files}
     return [blobs[name] for name in adapter_weights(blobs) or weight_candidates(blobs) if not name.endswith(INDEX)]

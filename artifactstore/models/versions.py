@@ -54,6 +54,13 @@ def step_of(store: Volume, source: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def with_version(store: Volume, source: str) -> str:
+    """A source's name as it will still read once its name has moved on."""
+    parsed = Source.parse(source)
+    tags = names.history(store, parsed.ref or "")
+    return f"store:{tags[-1].ref}" if tags else parsed.name
+
+
 def _spans(tags: Sequence[names.Tag]) -> str:
     """Such as `run@v1 to run@v6, run@v8`."""
     runs = ([tag for _, tag in run] for _, run in groupby(enumerate(tags), lambda pair: pair[1].version - pair[0]))

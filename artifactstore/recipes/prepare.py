@@ -13,6 +13,7 @@ from artifactstore import sources
 from artifactstore.models.bind import bind_models
 from artifactstore.outputs import write_whole
 from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
+from artifactstore.recipes.git import git_state
 from artifactstore.recipes.recipe import Recipe
 from artifactstore.slices.build import bind_slice, require_expected_targets
 from artifactstore.slices.split import split_caveats
@@ -26,6 +27,7 @@ from artifactstore.store.volume import Volume
 from manifests.codec import encode, fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError, suggest
+from manifests.run import Circumstances
 from manifests.spec import EvaluatorSource, Model, Slice, Spec, SpecDocument
 
 BASELINE = "baseline"
@@ -44,9 +46,9 @@ def prepare(store: Volume, recipe: Recipe) -> PreparedSpec:
         return _prepare_without_file(store, recipe)
     file = _spec_file(recipe.source.file)
     with store.writing():
-        spec, first_row = _make_spec(store, recipe)
+        spec, first_row, circumstances = _make_spec(store, recipe)
         document = SpecDocument.from_canonical(encode(spec), file)
-        previous = record_prepared(store, document, recipe.source.file, recipe.source.text)
+        previous = record_prepared(store, document, recipe.source.file, recipe.source.text, circumstances)
     _require_replaceable(file)  # again, since storing the inputs can take hours
     write_whole(file, json.dumps(json.loads(document.data), indent=2).encode() + b"\n")
     return PreparedSpec(document, file, differences(previous, document) if previous else None, first_row)
@@ -54,9 +56,9 @@ def prepare(store: Volume, recipe: Recipe) -> PreparedSpec:
 
 def _prepare_without_file(store: Volume, recipe: Recipe) -> PreparedSpec:
     with store.writing():
-        spec, first_row = _make_spec(store, recipe)
+        spec, first_row, circumstances = _make_spec(store, recipe)
         document = SpecDocument.from_canonical(encode(spec), "The spec")
-        record_without_file(store, document)
+        record_without_file(store, document, circumstances)
     return PreparedSpec(document, None, None, first_row)
 
 
@@ -74,7 +76,8 @@ def _require_replaceable(file: Path) -> None:
         raise BadInputError(f"{file} is in the way, and is not one of artstore's specs", "Move it first.") from None
 
 
-def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
+def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str], Circumstances]:
+    git = git_state(recipe.folder, recipe.source.file)  # now, since storing the inputs can take hours
     evaluator, source = _evaluator(recipe)
     params = recipe.source.convert(recipe.params, evaluator.Params, "params")
     encode([params, recipe.gate])  # refuses nan and huge integers before any work is done
@@ -105,7 +108,7 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
         cell_keys=_cell_keys(source, plan, models),
         title=recipe.title,
     )
-    return spec, first_row
+    return spec, first_row, Circumstances(git, bound.sources)
 
 
 def _evaluator(recipe: Recipe) -> tuple[Evaluator, EvaluatorSource]:

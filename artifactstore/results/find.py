@@ -133,11 +133,15 @@ def _sealed(store: Volume, ref: str) -> Artifact:
         _adopt_or_refuse(store, located)
     signed = read_provenance(store, located.spec, SpecPaths(located.spec).seal)
     if located.result not in (None, signed.result) or not Trust(store).ever_trusted(signed.runner, "runner"):
-        raise IntegrityError(
-            f"The result on record for spec {short(located.spec)} was not sealed for it by a trusted runner",
-            hint=f"See `artstore audit {short(located.spec)}`.",
-        )
+        raise untrusted_seal(located.spec)
     return load_artifact(store, signed.result)
+
+
+def untrusted_seal(spec: Digest) -> IntegrityError:
+    return IntegrityError(
+        f"The result on record for spec {short(spec)} was not sealed for it by a trusted runner",
+        hint=f"See `artstore audit {short(spec)}`.",
+    )
 
 
 def _adopt_or_refuse(store: Volume, located: Located) -> None:

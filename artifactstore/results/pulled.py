@@ -59,11 +59,11 @@ def adopt_pulled(store: Volume, document: SpecDocument) -> None:
 
     One that is damaged, newer or untrusted changes nothing, and the work is simply computed.
     """
-    if not is_sealed(store, document.digest) and not _adopt_result(store, document):
+    if not is_sealed(store, document.digest) and not adopt_result(store, document):
         _adopt_cells(store, document)
 
 
-def _adopt_result(store: Volume, document: SpecDocument) -> bool:
+def adopt_result(store: Volume, document: SpecDocument) -> bool:
     for path in pulled_for(store, document.digest, "result"):
         with suppress(*UNREADABLE):
             signed, trust = read_provenance(store, document.digest, path), Trust(store)

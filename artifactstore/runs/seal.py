@@ -7,6 +7,7 @@ from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.signing import sign
 from artifactstore.results.find import read_result
 from artifactstore.runs.ledger import Attempts, attempts_of
+from artifactstore.specs.history import last_prepared
 from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.specs import SpecPaths
@@ -31,10 +32,12 @@ def seal(approved: ApprovedSpec, key: SigningKey) -> None:
 def _provenance(approved: ApprovedSpec, environment: Environment, key: SigningKey) -> slsa.Provenance:
     attempts = tuple(_attempt_summary(*pair) for pair in attempts_of(approved.store, approved.document.digest))
     seconds = round(sum(attempt.seconds or 0 for attempt in attempts), 3)
+    prepared = last_prepared(approved.store, approved.document.digest)
+    git = prepared.circumstances.git if prepared else None
     definition = slsa.BuildDefinition(
         build_type=slsa.BUILD_TYPE,
         external_parameters=slsa.Request(approved.document.digest, approved.approval.digest),
-        internal_parameters=slsa.RunFacts(key.public.openssh, environment, seconds, attempts),
+        internal_parameters=slsa.RunFacts(key.public.openssh, environment, seconds, attempts, git),
         resolved_dependencies=tuple(slsa.Resource.of(*reference) for reference in references(approved.spec)),
     )
     builder = slsa.Builder(f"urn:artstore:runner:{key.public.fingerprint}", {"artstore": version("artstore")})

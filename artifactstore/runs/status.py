@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from artifactstore.approval.approvals import ApprovedSpec, approved_spec, earlier_approvals, latest_approval
+from artifactstore.listing import standings
 from artifactstore.runs.ledger import (
     Budget,
     CellState,
@@ -71,9 +72,16 @@ class Status:
     seconds_to_finish: float | None = None
     workers: list[WorkerStatus] = field(default_factory=list)
     jobs: dict[str, str] = field(default_factory=dict)
+    title: str = ""
+    date: str | None = None  # these two are as in `ls`
+    gate: str | None = None
 
 
 def status(store: Volume, document: SpecDocument) -> Status:
+    return _with_outcomes(store, [_status(store, document)])[0]
+
+
+def _status(store: Volume, document: SpecDocument) -> Status:
     spec = document.spec
     found = Status(
         spec=document.digest,
@@ -84,6 +92,7 @@ def status(store: Volume, document: SpecDocument) -> Status:
         budget=spec.limits.budget,
         budget_left=spec.limits.budget,
         result=sealed_digest(store, document.digest),
+        title=spec.title,
     )
     if approved := latest_approval(store, document):
         _add_progress(found, approved)
@@ -96,9 +105,17 @@ def statuses(store: Volume) -> list[Status]:
     found = []
     for digest in stored_specs(store):
         try:
-            found.append(status(store, load_spec(store, digest)))
+            found.append(_status(store, load_spec(store, digest)))
         except UNREADABLE as error:
             found.append(Status(digest, "", None, "unreadable", [], 0, 0, reason=error.message, next_step=error.hint))
+    return _with_outcomes(store, found)
+
+
+def _with_outcomes(store: Volume, found: list[Status]) -> list[Status]:
+    known = standings(store, [each.spec for each in found if each.state != "unreadable"])
+    for each in found:
+        if standing := known.get(each.spec):
+            each.date, each.gate = standing.date, standing.gate
     return found
 
 

@@ -15,36 +15,44 @@ from typing import Any
 from artifactstore.store import records
 from artifactstore.store.specs import PREPARED_NAME, SpecPaths, load_spec, put_spec, stored_specs
 from artifactstore.store.volume import Volume
+from artifactstore.text import timestamp
 from manifests.codec import fingerprint
 from manifests.digest import PREFIX, Digest, digest_of, short, to_hex
 from manifests.errors import NotApprovedError
-from manifests.run import Prepared
+from manifests.run import Circumstances, Prepared
 from manifests.spec import SpecDocument
 
 MOST_SHOWN = 12
 
 
-def record_prepared(store: Volume, document: SpecDocument, recipe: Path, text: str) -> SpecDocument | None:
+def record_prepared(store: Volume, document: SpecDocument, recipe: Path, text: str, circumstances: Circumstances) -> SpecDocument | None:
     """Store a spec as the newest of its recipe. Returns the one that the recipe gave before, if any."""
     paths, recipe_id = SpecPaths(document.digest), fingerprint(ascii(str(recipe.resolve())))
-    earlier = [(mark.number, spec, mark.contents) for spec, mark in _all_marks(store) if mark.recipe == recipe_id]
-    number, previous, contents = max(earlier, key=lambda each: each[:2], default=(-1, None, None))
+    earlier = [(mark.number, spec, mark) for spec, mark in _all_marks(store) if mark.recipe == recipe_id]
+    number, previous, last = max(earlier, key=lambda each: each[:2], default=(-1, None, None))
     put_spec(store, document)
-    if (previous, contents) != (document.digest, _contents(text)):
+    if not last or (previous, last.contents, last.circumstances) != (document.digest, _contents(text), circumstances):
         label, path = (
             f"{recipe.resolve().parent.name}/{recipe.name}",
             os.path.relpath(recipe.resolve(), store.root.resolve()),
         )
-        mark = Prepared(recipe_id, number + 1, label, _if_text(path), _contents(text))
+        mark = Prepared(recipe_id, number + 1, label, _if_text(path), _contents(text), timestamp(), circumstances)
         records.create(store, f"{paths.prepared}/{to_hex(recipe_id)}.{mark.number}", mark)
     return next(iter(_readable(store, [previous] if previous else [])), None)
 
 
-def record_without_file(store: Volume, document: SpecDocument) -> None:
+def record_without_file(store: Volume, document: SpecDocument, circumstances: Circumstances) -> None:
     """Store the spec of a recipe that was a dict. Nothing can change that recipe, so it has no other spec."""
     put_spec(store, document)
-    mark = Prepared(document.digest, 0, "(no file)", None, document.digest)
-    records.create(store, f"{SpecPaths(document.digest).prepared}/{to_hex(mark.recipe)}.0", mark)
+    earlier = [mark for mark in marks(store, document.digest) if mark.recipe == document.digest]
+    if not earlier or max(earlier, key=lambda mark: mark.number).circumstances != circumstances:
+        mark = Prepared(document.digest, len(earlier), "(no file)", None, document.digest, timestamp(), circumstances)
+        records.create(store, f"{SpecPaths(document.digest).prepared}/{to_hex(mark.recipe)}.{mark.number}", mark)
+
+
+def last_prepared(store: Volume, spec: Digest) -> Prepared | None:
+    """None for a spec that was only pulled."""
+    return max(marks(store, spec), key=lambda mark: (mark.date or "", mark.number), default=None)
 
 
 def spec_file_of(recipe: Path) -> Path:

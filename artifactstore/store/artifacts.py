@@ -27,6 +27,7 @@ from artifactstore.store.disk import list_folder, read_record
 from artifactstore.store.pins import keeping
 from artifactstore.store.records import read_each
 from artifactstore.store.volume import Volume
+from artifactstore.text import timestamp
 from manifests.artifact import Entry, Kind, Manifest, Note, require_safe_paths
 from manifests.codec import decode, encode
 from manifests.digest import Digest, digest_of, from_hex, short, to_hex
@@ -40,6 +41,7 @@ MANIFEST = "manifest.json"
 ONLY_NAMED = "only-named"
 TO_CONVERT = "only_to_convert"  # a fact of a note: nobody asked to keep these files, only what they convert to
 HEX = re.compile("[0-9a-f]{64}")
+ADDED = re.compile(r"added-(\d{4}-\d\d-\d\dT\d\d)(\d\d)(\d\dZ)")  # an empty file, so that listing it is reading it
 NOTE = re.compile(r"note-([0-9a-f]{64})\.json")
 
 
@@ -51,6 +53,7 @@ class Artifact:
     stored_notes: tuple[bytes, ...] = field(repr=False, compare=False)  # as they are hashed, and so as they travel
     volume: Volume = field(repr=False, compare=False)
     only_named: bool = field(default=False, repr=False, compare=False)  # without its bytes, on purpose
+    added: str | None = field(default=None, repr=False, compare=False)  # to this store; 0.1.0 recorded no date
     # From the call that stored it: how much of its source is not in it, by reason.
     left_out: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
 
@@ -162,7 +165,8 @@ def find_artifact(volume: Volume, digest: Digest) -> Artifact | None:
         raise _damaged(digest, f"{error.filename} is missing") from None
     manifest = decode(data, Manifest, f"The manifest in {folder}")
     parsed = tuple(decode(note, Note, f"A note in {folder}") for note in notes)
-    return Artifact(digest, manifest, parsed, tuple(notes), volume, ONLY_NAMED in names)
+    added = next((":".join(found.groups()) for name in names if (found := ADDED.fullmatch(name))), None)
+    return Artifact(digest, manifest, parsed, tuple(notes), volume, ONLY_NAMED in names, added)
 
 
 def load_artifact(volume: Volume, digest: Digest) -> Artifact:
@@ -246,8 +250,10 @@ def _publish(volume: Volume, manifest: bytes, notes: Iterable[bytes], *, only_na
     with volume.writing():
         if any(decode(data, Note, "A note").withdrawals for data in encoded.values()):
             volume.raise_format(2)
-        if only_named and not has_artifact(volume, digest):
-            volume.publish({f"{folder}/{ONLY_NAMED}": b""})
+        if not has_artifact(volume, digest):
+            encoded[f"{folder}/added-{timestamp().replace(':', '')}"] = b""
+            if only_named:
+                volume.publish({f"{folder}/{ONLY_NAMED}": b""})
         publish_or_repair(volume, {manifest_name(digest): manifest})
         publish_or_repair(volume, encoded)
         if not only_named:

@@ -16,6 +16,7 @@ from manifests.codec import fingerprint
 from manifests.digest import Digest, digest_of, from_hex, short, to_hex
 from manifests.errors import BadInputError, IntegrityError
 from manifests.references import references
+from manifests.run import GitState
 from manifests.spec import SpecDocument
 
 SPECS = "specs"
@@ -203,6 +204,10 @@ class SpecSummary(msgspec.Struct, frozen=True, kw_only=True):
     slices: list[str]
     cells: int
     result: Digest | None
+    title: str
+    date: str | None = None
+    gate: str | None = None  # "met", "met, with caveats", "not met" or "unchecked"; None without a gate or a result
+    git: GitState | None = None
 
 
 def summary_of(volume: Volume, document: SpecDocument) -> SpecSummary:
@@ -214,6 +219,7 @@ def summary_of(volume: Volume, document: SpecDocument) -> SpecSummary:
         slices=[data_slice.name for data_slice in spec.slices],
         cells=len(spec.cells),
         result=sealed_digest(volume, document.digest),
+        title=spec.title,
     )
 
 
