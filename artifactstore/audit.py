@@ -166,7 +166,7 @@ def _result(store: Volume, digest: Digest, located: Located, signed: SignedProve
     if signed and result.environment != signed.provenance.build_definition.internal_parameters.environment:
         raise IntegrityError("It names other hardware or libraries than its provenance does")
     remarks = [f"{cell.model} on {cell.slice} was dropped: {cell.reason}" for cell in result.cells if cell.reason]
-    remarks += [f"the gate {check.rule} = {check.limit:g} is not met" for check in result.gate if not check.met]
+    remarks += [f"the gate {check.label} is not met" for check in result.gate if not check.met]
     if located.pulled:
         remarks.append("pulled from elsewhere, and not adopted by this store")
     files = f"{count(len(artifact.manifest.files), 'file')} ({size(artifact.manifest.size)})"

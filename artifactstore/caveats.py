@@ -11,7 +11,9 @@ import msgspec
 
 from artifactstore.results.gate import copies_of_baseline, judge
 from artifactstore.slices.prior_use import held_out_caveat
-from artifactstore.text import listed
+from artifactstore.text import listed, quoted
+from manifests.codec import fingerprint
+from manifests.digest import short
 from manifests.result import Caveat, Result
 from manifests.spec import Spec
 
@@ -38,7 +40,7 @@ def caveats_of(
     texts = [LATE_GATE + ("" if approver_told else _UNTOLD)] if late_gate else []
     texts += [caveat for data_slice in spec.slices if (caveat := held_out_caveat(data_slice))]
     texts += [*spec.caveats, *_copies(spec), *(_dropped(result) if result else ()), *of_summary]
-    found = [*map(Caveat, texts), *_dtypes(spec)]
+    found = [*map(Caveat, texts), *_dtypes(spec), *_own_settings(spec)]
     if result and spec.format == 1:
         found += [*map(Caveat, _of_first_release(spec, result)), *(Caveat(note, weakens=False) for note in spec.notes)]
     return tuple(sorted(dict.fromkeys(found), key=lambda caveat: not caveat.weakens))
@@ -57,16 +59,32 @@ def _dropped(result: Result) -> Iterator[str]:
 
 def _dtypes(spec: Spec) -> Iterator[Caveat]:
     """Only a wider type holds every weight as it is stored."""
-    run = str(spec.params.get("dtype"))
-    by_dtype = defaultdict(list)
-    for model in spec.models if run in _BITS else ():
-        if (stored := _STORED_DTYPE.search(model.description)) and stored[1] != run:
-            by_dtype[stored[1]].append(model.name)
-    for dtype, names in by_dtype.items():
+    by_dtypes, runs = defaultdict(list), spec.dtypes
+    for model in spec.models:
+        stored, run = _STORED_DTYPE.search(model.description), runs.get(model.name, "")
+        if stored and run in _BITS and stored[1] != run:
+            by_dtypes[stored[1], run].append(model.name)
+    for (dtype, run), names in by_dtypes.items():
         yield Caveat(
             f"The weights of {listed(names)} are stored in {dtype}, and run in {run}.",
             weakens=_BITS[run] <= _BITS.get(dtype, 0),
         )
+
+
+def _own_settings(spec: Spec) -> Iterator[Caveat]:
+    """They are what the author set out to compare, so they cast no doubt."""
+    by_setting = defaultdict(list)
+    for model in spec.models:
+        weights = model.weights
+        settings = (
+            weights.dtype and f"running in {weights.dtype}",
+            weights.chat_template and f"another chat template, {short(fingerprint(weights.chat_template))}",
+            weights.system and f"the system prompt {quoted(weights.system)}",
+        )
+        for setting in filter(None, settings):
+            by_setting[setting].append(model.name)
+    for setting, names in by_setting.items():
+        yield Caveat(f"The figures of {listed(names)} come from {setting}.", weakens=False)
 
 
 def _of_first_release(spec: Spec, result: Result) -> Iterator[str]:
@@ -75,9 +93,9 @@ def _of_first_release(spec: Spec, result: Result) -> Iterator[str]:
             "These intervals are from artstore 0.1.0, and are too narrow if the rows are few, uneven, repeated or "
             "crossed, or if there are several candidates. To see today's, prepare and run the recipe again."
         )
-    for sealed, now in zip(result.gate, judge(spec, result.comparisons, dropped=0), strict=False):
+    for sealed, now in zip(result.gate, judge(spec, result.cells, result.comparisons), strict=False):
         if sealed.met and not now.met:
-            yield f"The gate {now.rule} = {now.limit:g} would not be met today: {now.reason}."
+            yield f"The gate {now.label} would not be met today: {now.reason}."
     if result.gate and any(
         cell.reused_chunks for cell in result.cells if cell.model != spec.baseline or not cell.model
     ):

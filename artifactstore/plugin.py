@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from artifactstore.token_table import TokenRow, from_table
 from manifests.digest import Digest
-from manifests.result import AnyView, Comparison, Result
+from manifests.result import AnyView, Breakdown, Comparison, Result
 from manifests.rows import Row
 from manifests.spec import Cell, Spec, Tokens, Weights
 
@@ -107,7 +107,7 @@ def cell(models: Sequence[str], slice_name: str, tokens: Tokens, tokens_per_row:
 class Plan:
     cells: Sequence[Cell]
     params: BaseParams  # with every default that depends on the inputs made explicit
-    gateable: Sequence[str] = ()  # the metrics that every comparison will have
+    gateable: Sequence[str] | Mapping[str, Sequence[str]] = ()  # the metrics with intervals, on all slices or by slice
     notes: Sequence[str] = ()  # for the approver
     output_bytes: int = 0
     memory_bytes: int = 0
@@ -157,6 +157,7 @@ class Summary:
     notes: Sequence[str] = ()
     contains_inputs: bool = False  # the files hold input text or token ids
     caveats: Sequence[str] = ()  # notes that cast doubt on the verdict
+    breakdowns: Sequence[Breakdown] = ()
 
 
 class Evaluator(Protocol):

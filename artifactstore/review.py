@@ -1,6 +1,5 @@
 """What an approver is shown. All of it comes from the bytes that are signed, but for what the store remembers."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,7 +9,7 @@ from artifactstore.caveats import caveats_of
 from artifactstore.slices.prior_use import held_out_finding, times_evaluated
 from artifactstore.specs.history import marks
 from artifactstore.store.volume import Volume
-from artifactstore.text import count, duration, size
+from artifactstore.text import count, duration, quoted, size
 from manifests.codec import fingerprint
 from manifests.digest import Digest, short
 from manifests.spec import Limits, Model, Slice, Spec, SpecDocument
@@ -48,13 +47,15 @@ def _fields(spec: Spec, store: Volume | None) -> Iterator[Field]:
     for data_slice in spec.slices:
         yield from _slice(spec, data_slice, store)
     yield "Work", _work(spec)
-    yield "Params", ", ".join(f"{name} = {_value(value)}" for name, value in spec.params.items())
+    yield "Params", ", ".join(f"{name} = {quoted(value)}" for name, value in spec.params.items())
     yield "Evidence", ", ".join(f"{name} {short(digest)}" for name, digest in spec.evidence.items())
     yield from (("Note", note) for note in spec.notes)
     yield "Budget", _budget(spec.limits)
     yield "Limits", _limits(spec.limits)
-    gate = ", ".join(f"{rule} = {limit:g}" for rule, limit in spec.gate.items())
+    gate = ", ".join(map(str, spec.rules))
     yield "Gate", f"{gate}, on the worse end of the 95% interval" if gate else "none"
+    if spec.any_candidate_will_do:
+        yield "", "one candidate that meets every rule is enough; the intervals are widened for the number tried"
 
 
 def _models(spec: Spec) -> Iterator[Field]:
@@ -97,11 +98,6 @@ def _work(spec: Spec) -> str:
     work += f", {sum(cell.tokens.tokens for cell in spec.cells):,} tokens"
     work += f"; the models take {size(spec.memory_bytes)} of memory" if spec.memory_bytes else ""
     return work + (f"; the output takes {size(spec.output_bytes)} on disk" if spec.output_bytes else "")
-
-
-def _value(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 100 else f"{text[:30]}… ({len(text):,} characters; see the spec)"
 
 
 def _budget(limits: Limits) -> str:

@@ -1,5 +1,6 @@
 """Values as people read and type them."""
 
+import json
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,12 @@ def count(amount: int, noun: str) -> str:
 
 def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def quoted(value: object) -> str:
+    """A setting as JSON writes it, cut short if it is long."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else f"{text[:30]}… ({len(text):,} characters; see the spec)"
 
 
 def reasons(left_out: Mapping[str, int]) -> str:

@@ -8,22 +8,26 @@ asked for by `Rows.estimate` or `Pair.estimate`, and clustered by `Rows.units`.
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Generic, TypeVar
+from functools import cached_property, partial
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from artifactstore.globs import natural_order
 from artifactstore.plugin import Finished, FinishedCell, Summary
+from artifactstore.text import count
+from evaluators.row_columns import RowColumns, column_types
 from evaluators.rows_file import RowsFile
 from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
 from evaluators.units import SliceUnits, Units
 from evaluators.verdicts import Finding, plain_verdict
 from evaluators.views import MOST_SLICES
-from manifests.result import AnyView, Comparison, Estimate, Flips
+from manifests.result import AnyView, Breakdown, Comparison, Estimate, Flips
 from manifests.rows import Row
 from manifests.spec import Cell, Spec
 
@@ -67,6 +71,13 @@ class Rows:
         known = ~np.isnan(totals)
         return totals[known], self.column(measure.per)[known], self.units.clusters[:, known]
 
+    def take(self, lines: npt.NDArray[np.int64]) -> Self:
+        """Some of the rows, for a breakdown."""
+        part = copy(self)
+        part.table, part.units = self.table.take(lines), self.units.take(lines)
+        part.derived = {name: values[lines] for name, values in self.derived.items()}
+        return part
+
 
 class Pair:
     """A candidate's rows beside the baseline's. Relative measures need none of the baseline's."""
@@ -77,6 +88,10 @@ class Pair:
     @property
     def same_tokens(self) -> bool:
         return self.baseline is None or same_tokens(self.baseline.cell, self.candidate.cell)
+
+    @property
+    def same_targets(self) -> bool:
+        return self.baseline is None or same_targets(self.baseline.cell, self.candidate.cell)
 
     @cached_property
     def _places(self) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.int32]]:
@@ -134,6 +149,10 @@ class Summariser(ABC, Generic[R]):
 
     def metrics(self, rows: R) -> Metrics:
         """The cell's own figures."""
+        return self.figures(rows)
+
+    def figures(self, rows: R) -> Metrics:
+        """Those that follow from the table alone, and so can be given for any part of it."""
         return {"rows": len(rows.table)} | {each.name: rows.value(each) for each in self.measures}
 
     def comparable(self, pair: Pair) -> Sequence[Measure]:
@@ -155,48 +174,109 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
     """Summarise every slice with a summariser of its own, and write rows.parquet."""
     metrics: dict[str, dict[str, Metrics]] = {}
     comparisons: list[Comparison] = []
+    breakdowns: list[Breakdown] = []
     views: list[AnyView] = []
     notes = []
+    bound, types = {each.name: each for each in finished.spec.slices}, column_types(finished)
     with RowsFile(finished.folder) as rows_file:
         for number, (name, cells) in enumerate(by_slice(finished).items()):
             own = summariser(finished.spec, cells)
-            metrics[name], findings = _read_slice(own, SliceUnits(own.scored_rows(finished.rows)), rows_file)
-            comparisons += _conclude(own, findings)
+            scored = partial(own.scored_rows, finished.rows)
+            columns = RowColumns(bound[name], scored, types)
+            parts = [_ByValue(own, by, columns) for by in bound[name].by]
+            metrics[name], findings = _read_slice(own, SliceUnits(scored()), columns, parts, rows_file)
+            comparisons += _conclude(own.slice, findings, own.planned, own.verdict)
+            breakdowns += [each for part in parts for each in part.breakdowns()]
             views += own.views() if number < MOST_SLICES else ()
             if own.needs_baseline and own.cells and own.baseline not in metrics[name]:
                 notes.append(f"The baseline was dropped on {name}, so nothing is compared there.")
     in_order = [_cell_metrics(each.cell, metrics[each.cell.slice]) for each in finished.cells]
-    return Summary(in_order, comparisons, views, notes)
+    return Summary(in_order, comparisons, views, notes, breakdowns=breakdowns)
 
 
-def _read_slice(own: Summariser[R], units: SliceUnits, rows_file: RowsFile) -> tuple[dict[str, Metrics], list[Finding]]:
+def gateable(measures: Sequence[Measure], comparable: Sequence[Measure]) -> list[str]:
+    """For a `Plan`: each model's own figures, and the differences in what is `comparable`, which needs a candidate."""
+    return [*(each.key for each in comparable), *(each.name for each in measures if not each.relative)]
+
+
+class _ByValue(Generic[R]):
+    """One slice's figures for each value of one column. All its intervals hold together."""
+
+    def __init__(self, own: Summariser[R], by: str, columns: RowColumns) -> None:
+        self._own, self._by, self._columns = own, by, columns
+        self._baseline: dict[str, R] = {}
+        self._metrics: dict[str, dict[str, Metrics]] = defaultdict(dict)  # by value and model
+        self._findings: list[tuple[str, Finding]] = []
+
+    def add(self, rows: R, pair: Pair | None) -> None:
+        values = self._columns.column(self._by, rows.table).fill_null("")
+        groups = pa.table({"value": values, "line": np.arange(len(values))}).group_by("value", use_threads=False)
+        found = groups.aggregate([("line", "list")])
+        comparable = self._own.comparable(pair) if pair else ()
+        for value, lines in zip(found["value"].to_pylist(), found["line_list"], strict=True):
+            part = rows.take(lines.values.to_numpy())
+            figures = self._metrics[value][rows.model] = self._own.figures(part)
+            if pair is None:
+                self._baseline[value] = part
+            elif pair.baseline is None or value in self._baseline:
+                of_value = Pair(self._baseline.get(value), part)
+                self._findings.append((value, _find(self._own, of_value, comparable, figures, (len(found), self._by))))
+
+    def breakdowns(self) -> list[Breakdown]:
+        tests = len(self._metrics) * self._own.planned
+        concluded = _conclude(self._own.slice, [finding for _, finding in self._findings], tests, plain_verdict)
+        by_value = defaultdict(list)
+        for (value, _), comparison in zip(self._findings, concluded, strict=True):
+            by_value[value].append(comparison)
+        values = sorted(self._metrics, key=natural_order)
+        return [Breakdown(self._own.slice, self._by, v, self._metrics[v], tuple(by_value[v])) for v in values]
+
+
+def _read_slice(
+    own: Summariser[R], units: SliceUnits, columns: RowColumns, parts: Sequence[_ByValue[R]], rows_file: RowsFile
+) -> tuple[dict[str, Metrics], list[Finding]]:
     """Each model's metrics, and what was found of each candidate."""
     baseline: R | None = None
     metrics, findings = {}, []
     for each in own.cells:
         rows = own.read(each, baseline)
         rows.units = units.of(rows.table)
-        rows_file.write(rows.cell, rows.table)
-        metrics[rows.model] = own.metrics(rows)
+        rows_file.write(rows.cell, columns.added_to(rows.table))
+        metrics[rows.model] = _with_intervals(own, rows, own.metrics(rows))
         pair = Pair(baseline, rows) if baseline or not own.needs_baseline else None
         own.keep(rows, pair)
+        for part in parts:
+            part.add(rows, pair)
         if pair:
-            findings.append(_find(own, pair, metrics[rows.model]))
+            findings.append(_find(own, pair, own.comparable(pair), metrics[rows.model]))
         elif rows.model == own.baseline:
             baseline = rows
         del rows, pair  # before the next candidate's are read
     return metrics, findings
 
 
-def _find(own: Summariser[R], pair: Pair, metrics: Metrics) -> Finding:
-    comparable = own.comparable(pair)
+def _with_intervals(own: Summariser[R], rows: R, metrics: Metrics) -> Metrics:
+    """Of the model's own figures: those that the gate judges, or all where it stands alone."""
+    judged = {rule.metric for rule in own.spec.rules_on(own.slice)}
+    wanted = [each for each in own.measures if not each.relative and (each.name in judged or not own.planned)]
+    tail = TAIL / max(own.planned, 1) if own.spec.any_candidate_will_do else TAIL
+    intervals = {each.name: rows.estimate(each, tail).ci95 for each in wanted}
+    return metrics | {"ci95": metrics.get("ci95", {}) | intervals} if intervals else metrics
+
+
+def _find(
+    own: Summariser[R], pair: Pair, comparable: Sequence[Measure], metrics: Metrics, among: tuple[int, str] = (1, "")
+) -> Finding:
+    """`among` says, for a breakdown, how many values there are and of which column."""
     headline = (comparable or own.measures)[0]
     rows = pair.candidate
     differences = pair.differences(headline) if comparable else np.full(len(rows.table), np.nan)
     paired = ~np.isnan(differences)
     counted = paired & (rows.column(headline.per) > 0)
-    tail = TAIL / max(own.planned, 1)  # Bonferroni's, so that all the slice's intervals hold together
-    widened = f" Its intervals are widened for {own.planned:,} candidates." if own.planned > 1 else ""
+    values, by = among
+    tail = TAIL / max(own.planned, 1) / values  # Bonferroni's, so that all the slice's intervals hold together
+    several = [count(own.planned, "candidate")] * (own.planned > 1) + [f"{values:,} values of {by}"] * (values > 1)
+    widened = f" Its intervals are widened for {' and '.join(several)}." if several else ""
     return Finding(
         own.baseline,
         rows.model,
@@ -213,18 +293,20 @@ def _find(own: Summariser[R], pair: Pair, metrics: Metrics) -> Finding:
     )
 
 
-def _conclude(own: Summariser[R], findings: Sequence[Finding]) -> list[Comparison]:
-    """One slice's comparisons, adjusted for the number of candidates that were planned on it."""
-    estimates = all_with_holm({each.candidate: each.estimates for each in findings}, own.planned)
-    adjusted = [replace(each, estimates=estimates[each.candidate]) for each in findings]
+def _conclude(
+    slice_name: str, findings: Sequence[Finding], tests: int, verdict: Callable[[Finding], str]
+) -> list[Comparison]:
+    """Comparisons on one slice, adjusted for the number that were planned."""
+    estimates = all_with_holm([each.estimates for each in findings], tests)
+    adjusted = [replace(each, estimates=own) for each, own in zip(findings, estimates, strict=True)]
     return [
         Comparison(
             each.baseline,
             each.candidate,
-            own.slice,
+            slice_name,
             each.headline.key,
             each.estimates,
-            own.verdict(each),
+            verdict(each),
             each.units,
             each.basis,
             flips=each.flips,
@@ -255,8 +337,14 @@ def candidates_of(spec: Spec) -> list[str]:
 
 
 def same_tokens(one: Cell, other: Cell) -> bool:
-    """Figures per token can be compared only when the ids are identical and mean the same."""
+    """Whether the ids are identical and mean the same."""
     return (one.tokens.artifact, one.tokens.vocabulary) == (other.tokens.artifact, other.tokens.vocabulary)
+
+
+def same_targets(one: Cell, other: Cell) -> bool:
+    """Figures per token can be compared only when this holds. What comes before the targets may differ."""
+    ours, theirs = ((each.tokens.target_ids, each.tokens.vocabulary) for each in (one, other))
+    return same_tokens(one, other) or (one.tokens.target_ids is not None and ours == theirs)
 
 
 def partners(ids: pa.ChunkedArray, baseline_ids: pa.ChunkedArray) -> npt.NDArray[np.int32]:

@@ -72,7 +72,7 @@ class Accuracy(Share):
 
 @dataclass(frozen=True, kw_only=True)
 class Distance(Measure):
-    """How far apart or how alike two things are, which cannot lie outside its limits."""
+    """A loss, or how far apart or how alike two things are, which cannot lie outside its limits."""
 
     lowest: float = 0.0
     highest: float = math.inf
@@ -251,11 +251,8 @@ def with_holm(estimates: Sequence[Estimate], planned: int) -> list[Estimate]:
     return adjusted
 
 
-def all_with_holm(by_candidate: Mapping[str, Mapping[str, Estimate]], planned: int) -> dict[str, dict[str, Estimate]]:
-    """The candidates' estimates on one slice, adjusted metric by metric. They all have the same metrics."""
-    adjusted: dict[str, dict[str, Estimate]] = {candidate: {} for candidate in by_candidate}
-    for metric in next(iter(by_candidate.values()), {}):
-        column = with_holm([estimates[metric] for estimates in by_candidate.values()], planned)
-        for candidate, estimate in zip(by_candidate, column, strict=True):
-            adjusted[candidate][metric] = estimate
-    return adjusted
+def all_with_holm(comparisons: Sequence[Mapping[str, Estimate]], planned: int) -> list[dict[str, Estimate]]:
+    """The estimates of several comparisons, adjusted metric by metric. They all have the same metrics."""
+    metrics = comparisons[0] if comparisons else ()
+    columns = {metric: with_holm([each[metric] for each in comparisons], planned) for metric in metrics}
+    return [{metric: column[number] for metric, column in columns.items()} for number in range(len(comparisons))]

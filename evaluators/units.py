@@ -37,6 +37,13 @@ class Units:
     nouns: tuple[str, ...]  # what a cluster is in each way
     contents: Numbers  # equal for equal rows
 
+    def take(self, lines: Numbers) -> "Units":
+        """Of some lines, numbered afresh so that the work on them does not grow with the others."""
+        clusters, written = (
+            np.stack([_numbered(way[lines]) for way in each]) for each in (self.clusters, self.written)
+        )
+        return Units(clusters, written, self.nouns, self.contents[lines])
+
     def count(self, lines: npt.NDArray[np.bool_]) -> int:
         """The independent units among these lines, which on a crossed slice are the fewer of the two kinds."""
         return min(_distinct(way[lines]) for way in self.clusters)

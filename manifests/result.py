@@ -8,6 +8,7 @@ import msgspec
 from manifests.codec import Record
 from manifests.digest import Digest
 from manifests.run import Environment
+from manifests.spec import Rule
 
 RESULT_FILE = "result.json"
 SIGNIFICANCE = 0.05
@@ -58,6 +59,16 @@ class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.estimates[self.metric]
 
 
+class Breakdown(msgspec.Struct, frozen=True):
+    """The figures of those rows of a slice that have one value in a column."""
+
+    slice: str
+    by: str
+    value: str  # empty for the rows that have none
+    metrics: dict[str, dict[str, Any]]  # by model
+    comparisons: tuple[Comparison, ...]
+
+
 class Check(msgspec.Struct, frozen=True):
     """How a cell's numbers compared with the model's own forward pass."""
 
@@ -81,11 +92,16 @@ class CellResult(msgspec.Struct, frozen=True):
     check: Check | None = None  # none if the engine ran no model
 
 
-class GateCheck(msgspec.Struct, frozen=True):
+class GateCheck(msgspec.Struct, frozen=True, omit_defaults=True):
     rule: str
     limit: float
     met: bool
     reason: str
+    slice: str | None = None  # None: the rule is for every slice
+
+    @property
+    def label(self) -> str:
+        return str(Rule(self.rule, self.limit, self.slice))
 
 
 class Caveat(msgspec.Struct, frozen=True):
@@ -150,6 +166,7 @@ class Result(Record, frozen=True):
     contains_inputs: bool  # its files hold input text or token ids
     labels_are_names: bool = False  # its rows' ids and groups were checked, and are neither row text nor files' names
     caveats: tuple[Caveat, ...] | msgspec.UnsetType = msgspec.UNSET  # each is in `notes` too; 0.1.0 sealed none
+    breakdowns: tuple[Breakdown, ...] = ()
     format: Literal[1] = 1
 
     @property
@@ -167,7 +184,8 @@ class Result(Record, frozen=True):
     def to_json(self) -> dict[str, Any]:
         """The published form, in which a comparison also gives its values and headline interval directly."""
         document: dict[str, Any] = msgspec.to_builtins(self)
-        for flat, comparison in zip(document["comparisons"], self.comparisons, strict=True):
-            flat.update({name: estimate.value for name, estimate in comparison.estimates.items()})
-            flat.update(ci95=comparison.headline.ci95, p_value=comparison.headline.p_value)
+        for flat in (each for holder in (document, *document["breakdowns"]) for each in holder["comparisons"]):
+            estimates = flat["estimates"]
+            flat.update({name: estimate["value"] for name, estimate in estimates.items()})
+            flat.update({key: estimates[flat["metric"]][key] for key in ("ci95", "p_value")})
         return document

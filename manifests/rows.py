@@ -24,3 +24,4 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     tools: tuple[dict[str, Any], ...] | None = None  # these two go to the chat template with `messages`
     chat_template_kwargs: dict[str, Any] | None = None
     columns: dict[str, Any] = {}  # other columns that the recipe or the evaluator asked to keep
+    by: dict[str, str] = {}  # its value in each column that results are broken down by. No model reads it

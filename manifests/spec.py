@@ -4,7 +4,7 @@ It holds no row, no path of a machine, no time and no random value, so the same 
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -15,6 +15,8 @@ from manifests.errors import IntegrityError
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 DeviceChoice = Literal["any", "cpu", "cuda"]
+Precision = Literal["float32", "tf32", "bfloat16", "float16", "bf16-mixed"]
+Gate = dict[str, float | Literal["all", "any"] | dict[str, float]]  # rules, `require`, and a table for a slice's rules
 
 _FIRST_FIELDS = ("checkpoint", "adapter", "scale", "loader")  # of `Weights`
 
@@ -44,6 +46,9 @@ class Weights(Part, frozen=True):
     adapter: Digest | None = None
     scale: float | None = None  # in place of the adapter's own
     loader: Loader | None = None
+    dtype: Precision | None = None  # in place of the parameter
+    chat_template: str | None = None  # its source, in place of the one that the models share
+    system: str | None = None  # the system prompt of every chat row
 
     @property
     def artifacts(self) -> tuple[Digest, ...]:
@@ -90,6 +95,8 @@ class Slice(Part, frozen=True):
     role: Literal["test"] | None = None
     left_out: dict[str, int] = {}  # rows of the source that are not in the slice, by reason
     held_out: HeldOut | None = None  # None: not checked
+    by: tuple[str, ...] = ()  # the columns for each of whose values the figures are given again
+    keep: tuple[str, ...] = ()  # the columns that go into rows.parquet with those
 
 
 class Tokens(Part, frozen=True):
@@ -103,6 +110,7 @@ class Tokens(Part, frozen=True):
     longest: int
     left_out: dict[str, int] = {}  # rows of the slice that are not in the table, by reason
     has_bytes: bool = False  # every row has source text, so figures per byte exist
+    target_ids: Digest | None = None  # of the targets without their context, where models are given different ones
 
 
 class Cell(Part, frozen=True):
@@ -139,6 +147,21 @@ class Limits(Part, frozen=True):
         return self.device == "cuda" or self.gpus > 1
 
 
+class Rule(NamedTuple):
+    """One line of a gate, such as `max_delta_nll = 0`."""
+
+    name: str
+    limit: float
+    slice: str | None = None  # None: every slice
+
+    @property
+    def metric(self) -> str:
+        return self.name.partition("_")[2]
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.limit:g}" + (f" on {self.slice}" if self.slice else "")
+
+
 class Spec(Record, frozen=True, forbid_unknown_fields=True):
     evaluator: EvaluatorSource
     baseline: str | None
@@ -147,7 +170,7 @@ class Spec(Record, frozen=True, forbid_unknown_fields=True):
     cells: tuple[Cell, ...]
     params: dict[str, Any]
     limits: Limits
-    gate: dict[str, float]
+    gate: Gate
     evidence: dict[str, Digest]
     notes: tuple[str, ...]  # what the evaluator wants the approver to know
     output_bytes: int  # the size of the result's arrays
@@ -160,6 +183,25 @@ class Spec(Record, frozen=True, forbid_unknown_fields=True):
     @property
     def can_use_gpu(self) -> bool:
         return self.limits.needs_gpu or (self.limits.device == "any" and bool(self.models))
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """What each model runs in, if the evaluator has such a parameter."""
+        shared = self.params.get("dtype")
+        return {model.name: model.weights.dtype or str(shared) for model in self.models if shared}
+
+    @property
+    def rules(self) -> list[Rule]:
+        general = [Rule(name, limit) for name, limit in self.gate.items() if isinstance(limit, int | float)]
+        tables = {name: table for name, table in self.gate.items() if isinstance(table, dict)}
+        return general + [Rule(*each, name) for name, table in tables.items() for each in table.items()]
+
+    def rules_on(self, slice_name: str) -> list[Rule]:
+        return [rule for rule in self.rules if rule.slice in (None, slice_name)]
+
+    @property
+    def any_candidate_will_do(self) -> bool:
+        return self.gate.get("require") == "any"
 
 
 @dataclass(frozen=True)

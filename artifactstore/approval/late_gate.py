@@ -7,6 +7,7 @@ time while it is only given more budget, models or slices. Leaving a comparison 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from artifactstore.store import records
 from artifactstore.store.specs import SpecPaths, has_chunks, is_sealed, load_spec, pulled_for, stored_specs
@@ -17,6 +18,12 @@ from manifests.spec import SpecDocument
 
 Work = tuple[str, tuple[Digest, ...], Digest]  # a cell's evaluator, weights and token table, whatever code computed it
 Sides = frozenset[Work]  # of one comparison
+
+
+class _Judged(NamedTuple):
+    sides: Sides
+    rules: frozenset[tuple[str, float]]
+    telling: Sides  # the work that tells whether some rule is met
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,30 @@ class _Stored:
         ]
 
     @cached_property
-    def comparisons(self) -> set[Sides]:
-        """Where the baseline has no cell of its own, one cell holds both sides."""
+    def _compared(self) -> list[tuple[str, Work, Sides]]:
+        """Each slice, candidate and comparison. Where the baseline has no cell of its own, one holds both sides."""
         spec = self.document.spec
         cells = list(zip(spec.cells, self.works, strict=True))
         baselines = {cell.slice: work for cell, work in cells if cell.model == spec.baseline}
-        return {
-            frozenset({work, baselines.get(cell.slice, work)})
+        return [
+            (cell.slice, work, frozenset({work, baselines.get(cell.slice, work)}))
             for cell, work in cells
             if cell.model != spec.baseline or not cell.model or cell.slice not in self._with_candidates
-        }
+        ]
+
+    @cached_property
+    def comparisons(self) -> set[Sides]:
+        return {sides for _, _, sides in self._compared}
+
+    @cached_property
+    def judged(self) -> set[_Judged]:
+        found = set()
+        for slice_name, candidate, sides in self._compared:
+            if rules := self.document.spec.rules_on(slice_name):
+                needs_baseline = all(rule.metric.startswith("delta_") for rule in rules)
+                limits = frozenset((rule.name, rule.limit) for rule in rules)
+                found.add(_Judged(sides, limits, sides if needs_baseline else frozenset({candidate})))
+        return found
 
     @cached_property
     def _with_candidates(self) -> set[str]:
@@ -72,13 +93,15 @@ def is_late_gate(store: Volume, document: SpecDocument) -> bool:
     related = [each for each in others if not set(each.works).isdisjoint(ours.works)]
     keys, known = set(document.spec.cell_keys), {work for work, _ in ours.done()}
     known |= {work for each in related for work, key in each.done() if key in keys or each.has_params_of(ours)}
-    in_time = {sides for each in related if _fixed_this_gate(each, ours, related) for sides in each.comparisons}
-    return any(sides <= known for sides in ours.comparisons - in_time)
+    in_time = {judged for each in related if _fixed_this_gate(each, ours, related) for judged in each.judged}
+    return any(judged.telling <= known for judged in ours.judged - in_time)
 
 
 def _fixed_this_gate(earlier: _Stored, ours: _Stored, related: list[_Stored]) -> bool:
     spec, now = earlier.document.spec, ours.document.spec
-    if spec.gate != now.gate or not earlier.has_params_of(ours) or not earlier.comparisons <= ours.comparisons:
+    if not earlier.judged <= ours.judged or not earlier.has_params_of(ours):
+        return False
+    if now.any_candidate_will_do != spec.any_candidate_will_do:
         return False
     if [model.weights for model in spec.models[:1]] != [model.weights for model in now.models[:1]]:
         return False  # with the sides swapped, the same rule says the opposite

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from artifactstore.breakdowns import BreakdownTable, breakdown_tables
 from artifactstore.cli.app import App, complete_ref, complete_spec, pass_app
 from artifactstore.cli.render import page_width, paragraph, table
 from artifactstore.text import count, number
@@ -20,6 +21,7 @@ DEFAULT_PAGE = Path("report.html")
 
 MOST_SIDE_BY_SIDE = 4
 FEWEST_COLUMNS = 4
+MOST_BREAKDOWN_COLUMNS = 8
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def _result_lines(sealed: "SealedResult") -> Iterator[str]:
             if comparison.slice == name:
                 yield ""
                 yield from _verdict(comparison)
+        for each in breakdown_tables(result, name):
+            yield from _breakdown(each)
     if remarks := list(_remarks(sealed)):
         yield ""
         yield from (line for remark in remarks for line in paragraph(remark))
@@ -90,6 +94,13 @@ def _verdict(comparison: Comparison) -> Iterator[str]:
     yield from paragraph(comparison.basis or "", first="  ")
 
 
+def _breakdown(found: BreakdownTable) -> list[str]:
+    lines = table(found.header, found.rows, right=found.header[1:])
+    if len(found.header) > MOST_BREAKDOWN_COLUMNS and not _fits(lines):
+        return ["", *paragraph(f"{found.caption} is too wide for here. The report and --json have it.")]
+    return ["", f"{found.caption}:", *lines, *paragraph(found.note)]
+
+
 def _remarks(sealed: "SealedResult") -> Iterator[str]:
     result, texts = sealed.result, {caveat.text for caveat in sealed.caveats}
     yield from (f"Caveat: {caveat.text}" if caveat.weakens else caveat.text for caveat in sealed.caveats)
@@ -102,7 +113,7 @@ def _remarks(sealed: "SealedResult") -> Iterator[str]:
         yield f"Reused {reused:,} of {count(sum(cell.chunks for cell in result.cells), 'chunk')} from earlier work."
     met = f"met{with_caveats(sealed.caveats)}"
     for check in result.gate:
-        yield f"Gate {check.rule} = {check.limit:g}: {met if check.met else 'NOT MET'}; {check.reason}."
+        yield f"Gate {check.label}: {met if check.met else 'NOT MET'}; {check.reason}."
 
 
 @click.command("report")

@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from artifactstore.checkpoints.adapters import Shapes, base_shapes, require_fit
 from artifactstore.checkpoints.architecture import read_loader, remote_class
 from artifactstore.checkpoints.describe import SHA256
@@ -26,6 +28,7 @@ from artifactstore.models.standard import (
     find_tokenizer,
 )
 from artifactstore.store.artifacts import Artifact
+from artifactstore.store.links import link_artifact
 from artifactstore.store.volume import Volume
 from artifactstore.text import listed
 from manifests.digest import Digest, from_hex, short, to_hex
@@ -33,6 +36,7 @@ from manifests.errors import BadInputError, IntegrityError, about, suggest
 from manifests.spec import Loader, Model, Weights
 
 _SUBJECTS = ("tokenizer", "dataset")
+_OWN_SETTINGS = ("dtype", "chat_template", "system")  # an adapter has those of its base, unless it sets them
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def bind_models(
     evidence: Mapping[str, Artifact],
     dtype: str | None,
 ) -> BoundModels:
-    """Store and check every model, in the recipe's order and with globs expanded. They will run in `dtype`."""
+    """Store and check every model, in the recipe's order and with globs expanded. Most will run in `dtype`."""
     recipes = expand(models, folder)
     for name, recipe in recipes.items():
         with about(f"Model `{name}`"):
@@ -71,7 +75,6 @@ class _Base:
     checkpoint: Standard
     loader: Loader | None
     shapes: Shapes
-    summary: str
     remarks: Sequence[str]
 
 
@@ -101,7 +104,11 @@ class _Binder:
         base_recipe = self._recipes.get(recipe.base or "", recipe)
         base = self._base(base_recipe)
         training = [self._ancestry.training(base.checkpoint, base_recipe.trained_on if base_recipe.source else ())]
-        own, adapter, summary = base.checkpoint, None, base.summary
+        dtype, template, system = (getattr(recipe, key) or getattr(base_recipe, key) for key in _OWN_SETTINGS)
+        if dtype and not self._dtype:
+            raise BadInputError("`dtype` would have no effect, since this evaluator has none", hint="Remove it.")
+        own, adapter = base.checkpoint, None
+        summary = _checkpoint_summary(own, base.loader, dtype or self._dtype)
         parameters = base.checkpoint.facts["parameters"]
         if recipe.adapter:
             own = self._standardiser.adapter(find_adapter(self._store, recipe.adapter, self._folder))
@@ -114,9 +121,28 @@ class _Binder:
         for parent in (parent for part in training for parent in part.unchecked):
             self.caveats[f"For {{}}, the slices were not checked against {parent}."].append(name)
         weights = Weights(base.checkpoint.artifact.digest, adapter, recipe.scale, base.loader)
+        weights = replace(
+            weights,
+            dtype=None if dtype == self._dtype else dtype,
+            chat_template=template and self._chat_template(template),
+            system=system,
+        )
         remarks = [*base.remarks, *(remark for part in training for remark in part.remarks)]
         trained_on = sorted({digest for part in training for digest in part.slices})
         return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on))
+
+    def _chat_template(self, setting: str) -> str:
+        """Its source, since a spec names no file."""
+        from artifactstore.slices.chat_templates import named_template, template_in
+
+        templates: dict[str, str] = {}
+        if named := self._recipes.get(setting):
+            artifacts = [self._base(self._recipes.get(named.base or "", named)).checkpoint.artifact]
+            artifacts += [find_adapter(self._store, named.adapter, self._folder)] if named.adapter else []
+            for artifact in artifacts:
+                with link_artifact(self._store, artifact.digest) as linked:
+                    templates |= {setting: source} if (source := template_in(linked.folder)) else {}
+        return named_template(setting, templates, self._folder)[0]
 
     def _check_base(self, name: str, adapter: Standard, base: Standard) -> None:
         recipe = self._recipes[name]
@@ -145,9 +171,8 @@ class _Binder:
             remarks = _check_recorded(checkpoint.recorded, self._evidence)
             if not loader and remote_class(checkpoint.config):
                 remarks.append("transformers' code in place of its own")
-            summary = _checkpoint_summary(checkpoint, loader, self._dtype)
             shapes = base_shapes(checkpoint.tensors)
-            self._bases[key] = _Base(checkpoint, loader, shapes, summary, remarks)
+            self._bases[key] = _Base(checkpoint, loader, shapes, remarks)
         return self._bases[key]
 
     def _extras(self, recipe: ModelRecipe) -> Extras:

@@ -6,7 +6,7 @@ A glob gives a model for each match. Every name can be a table's cell and a path
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from artifactstore.checkpoints.files import WEIGHT_SUFFIXES
 from artifactstore.globs import has_wildcard
 from artifactstore.sources import Source
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, about, suggest
+from manifests.spec import Precision
 
 NonEmpty = Annotated[str, msgspec.Meta(min_length=1)]
 
@@ -31,6 +32,7 @@ class Expect(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class ModelRecipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     source: NonEmpty | None = None
+    like: NonEmpty | None = None  # another model of the recipe, whose keys it has unless it sets them
     base: NonEmpty | None = None  # another model of the recipe, or a source
     adapter: NonEmpty | None = None
     scale: float | None = None  # in place of the adapter's own
@@ -38,6 +40,9 @@ class ModelRecipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     config: NonEmpty | dict[str, Any] | None = None
     tokenizer: NonEmpty | None = None
     loader: NonEmpty | None = None  # FILE.py:FUNCTION
+    dtype: Precision | None = None
+    chat_template: NonEmpty | None = None  # a Jinja file, a model that has a template, or the template itself
+    system: NonEmpty | None = None
     trained_on: NonEmpty | tuple[NonEmpty, ...] = ()
     expect: Expect = Expect()
 
@@ -45,8 +50,11 @@ class ModelRecipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 def expand(models: Mapping[str, str | ModelRecipe], folder: Path) -> dict[str, ModelRecipe]:
     expanded: dict[str, ModelRecipe] = {}
     taken: dict[str, str] = {}
-    for label, given in models.items():
-        for name, recipe in _matches(label, ModelRecipe(source=given) if isinstance(given, str) else given, folder):
+    written = {label: ModelRecipe(source=each) if isinstance(each, str) else each for label, each in models.items()}
+    for label in written:
+        with about(f"Model `{label}`"):
+            whole = _with_keys_of_like(written, [label])
+        for name, recipe in _matches(label, whole, folder):
             _require_usable(name)
             folded = unicodedata.normalize("NFC", name).casefold()
             if folded in taken:
@@ -57,6 +65,24 @@ def expand(models: Mapping[str, str | ModelRecipe], folder: Path) -> dict[str, M
             taken[folded] = name
             expanded[name] = recipe
     return expanded
+
+
+def _with_keys_of_like(written: Mapping[str, ModelRecipe], chain: Sequence[str]) -> ModelRecipe:
+    """Of the last model in a chain, in which each is like the next."""
+    recipe = written[chain[-1]]
+    if recipe.like is None:
+        return recipe
+    if recipe.like not in written:
+        raise BadInputError(
+            f"It is like `{recipe.like}`, which is no model of the recipe", suggest(recipe.like, written)
+        )
+    if recipe.like in chain:
+        raise BadInputError(f"`like` leads back to `{recipe.like}`", hint="Give one of these models a `source`.")
+    if recipe.source or recipe.base or recipe.adapter:
+        raise BadInputError("`like` gives it another model's weights", hint="Remove `source`, `base` and `adapter`.")
+    own, unset = msgspec.structs.asdict(replace(recipe, like=None)), ModelRecipe()
+    changes = {key: value for key, value in own.items() if value != getattr(unset, key)}
+    return replace(_with_keys_of_like(written, [*chain, recipe.like]), **changes)
 
 
 def _matches(label: str, recipe: ModelRecipe, folder: Path) -> Iterator[tuple[str, ModelRecipe]]:

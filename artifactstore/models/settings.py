@@ -11,8 +11,8 @@ from artifactstore.checkpoints.describe import recorded_hashes
 from manifests.errors import BadInputError, suggest
 
 _ELSEWHERE = {
-    r"(torch_)?dtype": "Set `dtype` under [params], which is what every model runs in.",
-    r"chat_template": "Set `chat_template` under [params].",
+    r"(torch_)?dtype": "Set `dtype` beside `config`, or under [params] for every model.",
+    r"chat_template": "Set `chat_template` beside `config`, or under [params] for every model.",
     r"temperature|top_[kp]|do_sample|max_(new_tokens|length)|num_beams|repetition_penalty": (
         "Sampling is set under [params] of `generate`."
     ),

@@ -13,6 +13,7 @@ from artifactstore import sources
 from artifactstore.models.bind import bind_models
 from artifactstore.outputs import write_whole
 from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
+from artifactstore.recipes.gate import checked_gate
 from artifactstore.recipes.recipe import Recipe
 from artifactstore.slices.build import bind_slice, require_expected_targets
 from artifactstore.slices.split import split_caveats
@@ -25,7 +26,7 @@ from artifactstore.store.refs import read_spec_file
 from artifactstore.store.volume import Volume
 from manifests.codec import encode, fingerprint
 from manifests.digest import Digest
-from manifests.errors import BadInputError, suggest
+from manifests.errors import BadInputError
 from manifests.spec import EvaluatorSource, Model, Slice, Spec, SpecDocument
 
 BASELINE = "baseline"
@@ -74,7 +75,7 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
     models = _baseline_first(bound.models)
     source = with_libraries_of(source, {model.weights.loader.source for model in models if model.weights.loader})
     plan, slices, first_row = _plan(store, recipe, evaluator, params, models, bound.given_tokenizer)
-    _check_gate(recipe, plan.gateable)
+    gate = checked_gate(recipe, plan.gateable)
     if recipe.limits.max_dropped >= len(plan.cells):
         problem = f"would let all {len(plan.cells)} cells be dropped"
         raise recipe.source.error(problem, "Lower it.", "limits", "max_dropped")
@@ -86,7 +87,7 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
         cells=tuple(plan.cells),
         params=msgspec.to_builtins(plan.params),
         limits=recipe.limits,
-        gate=recipe.gate,
+        gate=gate,
         evidence={name: artifact.digest for name, artifact in evidence.items()},
         notes=tuple(plan.notes),
         output_bytes=plan.output_bytes,
@@ -115,14 +116,6 @@ def _cell_keys(source: EvaluatorSource, plan: Plan, models: Sequence[Model]) -> 
         fingerprint([shared, [weights[name] for name in cell.models], cell.tokens.artifact, cell.chunk_rows])
         for cell in plan.cells
     )
-
-
-def _check_gate(recipe: Recipe, gateable: Sequence[str]) -> None:
-    known = [f"{side}_{metric}" for metric in gateable for side in ("max", "min")]
-    for rule in recipe.gate:
-        if rule not in known:
-            hint = suggest(rule, known) if known else "A gate judges comparisons: add a candidate, or remove it."
-            raise recipe.source.error("this run will have no such metric to judge", hint, "gate", rule)
 
 
 def _check_slice_names(recipe: Recipe) -> None:
@@ -159,6 +152,7 @@ def _plan(
             planned, slices = slices, inputs.audited_slices()
             if [each.artifact for each in planned] == [each.artifact for each in slices]:
                 break
+    inputs.require_prompting_used()
     for each in slices:
         require_expected_targets(each.name, recipe.slices[each.name], plan.cells)
     return replace(plan, caveats=[*inputs.caveats, *plan.caveats]), slices, inputs.first_row()

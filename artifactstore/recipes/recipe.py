@@ -16,7 +16,7 @@ from artifactstore.slices.recipe import SliceRecipe
 from artifactstore.text import parse_duration
 from manifests.codec import DEEPEST, is_too_deep
 from manifests.errors import BadInputError, suggest
-from manifests.spec import DeviceChoice, Limits, Positive
+from manifests.spec import DeviceChoice, Gate, Limits, Positive
 
 MOST_BYTES = 10 * 2**20
 
@@ -41,7 +41,7 @@ class RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
     models: dict[str, str | ModelRecipe] = {}
     params: dict[str, Any] = {}
     limits: LimitsRecipe = msgspec.field(default_factory=LimitsRecipe)
-    gate: dict[str, float] = {}
+    gate: Gate = {}
     evidence: dict[str, str] = {}
 
 
@@ -87,7 +87,7 @@ class Recipe:
     slices: dict[str, SliceRecipe]
     params: dict[str, Any]  # typed once the evaluator is known
     limits: Limits
-    gate: dict[str, float]
+    gate: Gate
     evidence: dict[str, str]
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from artifactstore.audit import Audit
+from artifactstore.breakdowns import breakdown_tables
 from artifactstore.caveats import caveats_of
 from artifactstore.slices.prior_use import held_out_finding
 from artifactstore.text import count, number
@@ -59,7 +60,8 @@ def gate_rule(check: GateCheck) -> str:
     side, _, metric = check.rule.partition("_")
     bounds = ("below", "above") if metric.startswith("delta_") else ("at most", "at least")
     bound = bounds[side != "max"]
-    return f"{metric} had to be {bound} {check.limit:g} over its whole 95% interval; {check.reason}."
+    where = f" on {check.slice}" if check.slice else ""
+    return f"{metric}{where} had to be {bound} {check.limit:g} over its whole 95% interval; {check.reason}."
 
 
 def remarks(spec: Spec, result: Result) -> dict[str, str]:
@@ -135,6 +137,13 @@ def differences(result: Result) -> list[Table]:
             note=_bases(own),
         )
         for (baseline, name, metric), own in groups.items()
+    ]
+
+
+def breakdowns(result: Result) -> list[Table]:
+    return [
+        Table(each.caption, each.header, each.rows, range(1, len(each.header)), each.note)
+        for each in breakdown_tables(result)
     ]
 
 

@@ -148,12 +148,14 @@ def _picture(axes: Axes, title: str, description: str, note: str = "") -> Pictur
 def draw_intervals(result: Result) -> Iterator[Picture]:
     """The headline estimates, each as a point with its 95% interval, against zero and the gate's limits."""
     for metric, comparisons in by_metric(result.comparisons).items():
-        limits = [check.limit for check in result.gate if check.rule.partition("_")[2] == metric]
+        checks = [check for check in result.gate if check.rule.partition("_")[2] == metric]
+        apart = len(comparisons) > MOST_TOGETHER or any(check.slice for check in checks)
         groups: dict[str, list[Comparison]] = {}
         for each in comparisons:
             if each.headline.value is not None:
-                groups.setdefault(each.slice if len(comparisons) > MOST_TOGETHER else "", []).append(each)
-        yield from (_draw_group(metric, group, limits) for group in groups.values())
+                groups.setdefault(each.slice if apart else "", []).append(each)
+        for name, group in groups.items():
+            yield _draw_group(metric, group, [check.limit for check in checks if check.slice in (None, name)])
 
 
 def _draw_group(metric: str, comparisons: Sequence[Comparison], limits: Sequence[float]) -> Picture:

@@ -29,7 +29,7 @@ def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
         yield f"**{outcome}:** {_inline(contents.gate_rule(check))}"
     for remark, label in contents.remarks(spec, result).items():
         yield _paragraph(remark) if label == "Note" else f"**{label}:** {_inline(remark)}"
-    for table in (*contents.differences(result), *contents.metrics(result)):
+    for table in (*contents.differences(result), *contents.metrics(result), *contents.breakdowns(result)):
         yield f"**{_inline(table.caption)}**"
         rule = ["--:" if column in table.numbers else ":--" for column in range(len(table.header))]
         yield "\n".join([_line(table.header), f"| {' | '.join(rule)} |", *map(_line, table.rows)])

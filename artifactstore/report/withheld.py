@@ -100,6 +100,8 @@ def _without_labels(store: Volume, spec: Spec, result: Result) -> Result:
 
     notes, cells = tuple(map(words, result.notes)), tuple(map(cell, result.cells))
     caveats = result.caveats and tuple(replace(each, text=words(each.text)) for each in result.caveats)
+    breakdowns = tuple(replace(each, value=each.value and number(each.value)) for each in result.breakdowns)
+    result = replace(result, breakdowns=breakdowns)
     return replace(result, views=tuple(map(view, result.views)), notes=notes, cells=cells, caveats=caveats)
 
 

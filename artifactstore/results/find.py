@@ -44,7 +44,7 @@ class SealedResult:
     def require_gate_met(self) -> None:
         if unmet := [check for check in self.result.gate if not check.met]:
             raise GateError(
-                f"The gate {unmet[0].rule} = {unmet[0].limit:g} is not met: {unmet[0].reason}",
+                f"The gate {unmet[0].label} is not met: {unmet[0].reason}",
                 hint=f"The result stands. For the details: artstore report {short(self.result.spec)} -o report.html",
             )
 

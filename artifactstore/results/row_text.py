@@ -1,12 +1,12 @@
 """Whether a result gives away its rows without meaning to: by its labels, or by the reason that a cell was dropped.
 
-A label is a row's id or group. No record says which column it came from, so it is judged by its shape and by the row
-that it labels. That works as well for a result that an earlier version sealed.
+A label is a row's id or group, or its value under `by` or `keep`. It is judged by its shape and by the row that it
+labels, since no record says which column an id came from. That works as well for a result of an earlier version.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Literal
@@ -65,19 +65,22 @@ def has_private_labels(store: Volume, spec: Spec, result: Result, artifact: Arti
 
 
 def slices_have_private_labels(store: Volume, spec: Spec, alive: Alive = lambda: None) -> bool:
-    slices = [load_artifact(store, digest) for digest in {each.artifact for each in spec.slices}]
-    if any(labels_are_private(slice_rows(each, alive)) for each in slices):
+    slices = [(load_artifact(store, digest), keep) for digest, keep in {(s.artifact, s.keep) for s in spec.slices}]
+    if any(labels_are_private(slice_rows(each, alive), keep) for each, keep in slices):
         return True
-    return any(_hands_down_private_labels(store, parent) for each in slices for parent in each.parents)
+    return any(_hands_down_private_labels(store, parent) for each, _ in slices for parent in each.parents)
 
 
-def labels_are_private(rows: Iterable[Row]) -> bool:
+def labels_are_private(rows: Iterable[Row], keep: Sequence[str] = ()) -> bool:
     """A short label may stand in its row by chance, so it counts only if that is so in most rows."""
     labelled: Counter[str] = Counter()
     repeating: Counter[str] = Counter()
     for number, row in enumerate(rows):
-        for field, label in (("id", None if row.id == str(number) else row.id), ("group", row.group)):
-            if label:
+        labels = [("id", None if row.id == str(number) else row.id), ("group", row.group), *row.by.items()]
+        for field, label in (*labels, *((name, row.columns.get(name)) for name in keep)):
+            if isinstance(label, list | dict):
+                return True
+            if label and isinstance(label, str):
                 found = _found_in(row, label)
                 if found == "surely":
                     return True

@@ -152,7 +152,7 @@ def _gpu_group(gpus: Sequence[tuple[int, _Gpu]], threads: dict[str, str]) -> Dev
 
 def _cpu_jobs(jobs: int, spec: Spec) -> list[Device]:
     kind = [platform.machine()]
-    if spec.params.get("dtype", "float32") != "float32":  # processors round half precision in ways of their own
+    if set(spec.dtypes.values()) - {"float32"}:  # processors round half precision in ways of their own
         kind += half_precision_units()
     variables = {"CUDA_VISIBLE_DEVICES": ""} | _threads(jobs)
     return [Device("cpu", f"cpu ({', '.join(kind)})", available_memory() // jobs, variables)] * jobs

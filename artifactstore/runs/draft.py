@@ -31,6 +31,7 @@ from manifests.digest import Digest
 from manifests.result import RESULT_FILE, CellResult, Check, Result
 from manifests.rows import Row
 from manifests.run import Draft
+from manifests.spec import Spec
 
 
 class DamagedChunkError(Exception):
@@ -102,18 +103,23 @@ def _result(ledger: RunLedger, now: RunState, summary: Summary, checks: Mapping[
     for state in now.cells:
         reused = 0 if state.failure else sum(writer not in this_run for writer in ledger.chunks.writers(state.key))
         cells.append(_cell_result(state, {} if state.failure else next(metrics), reused, checks.get(state.key)))
-    dropped = sum(cell.status == "dropped" for cell in cells)
     return Result(
         spec=ledger.approved.document.digest,
         evaluator=spec.evaluator.name,
         environment=for_result(ledger.environment),
         cells=tuple(cells),
         comparisons=tuple(summary.comparisons),
-        gate=tuple(judge(spec, summary.comparisons, dropped)),
-        notes=tuple(summary.notes),
+        gate=tuple(judge(spec, cells, summary.comparisons)),
+        notes=(*summary.notes, *_not_broken_down(spec, summary)),
         views=tuple(summary.views),
         contains_inputs=summary.contains_inputs,
+        breakdowns=tuple(summary.breakdowns),
     )
+
+
+def _not_broken_down(spec: Spec, summary: Summary) -> list[str]:
+    lacking = {each.name for each in spec.slices if each.by} - {each.slice for each in summary.breakdowns}
+    return [f"The evaluator gave no breakdown of {name}." for name in sorted(lacking)]
 
 
 def _with_caveats(approved: ApprovedSpec, result: Result, of_summary: Sequence[str]) -> Result:

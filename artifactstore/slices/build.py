@@ -19,6 +19,7 @@ import numpy as np
 
 from artifactstore.plugin import FileRow, GivesRows
 from artifactstore.progress import track
+from artifactstore.slices.breakdown import with_few_values, with_values
 from artifactstore.slices.cells import label, plain
 from artifactstore.slices.columns import CONTENT, FileColumns, LateCompletionError
 from artifactstore.slices.files import Finder, finding, reader_for, refuse_options
@@ -83,7 +84,10 @@ def bind_slice(
         if finder.needs_format_2:
             store.raise_format(2)
         artifact = add(store, file, name=store_as, parents=[*parents, *finder.used], kind="slice", facts=facts)
-    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out)
+    parts = [recipe, *([recipe.cross] if isinstance(recipe.cross, RowsRecipe) else [])]
+    by = tuple(dict.fromkeys(column for part in parts for column in part.by_columns))
+    kept = tuple(dict.fromkeys(column for part in parts for column in part.keep))
+    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out, by, kept)
 
 
 def store_slice(store: Volume, keys: Mapping[str, Any], name: str | None, parents: Sequence[str | Artifact]) -> Slice:
@@ -117,7 +121,8 @@ def _rows(
         source = _source_rows(finder, part, counts)
         if part.template and bare is not None:
             source = _noting_keys(source, bare)
-        return select(finder.store, source, part, counts, Path(tempfile.mkdtemp(dir=work)))
+        rows = select(finder.store, source, part, counts, Path(tempfile.mkdtemp(dir=work)))
+        return with_few_values(rows, part.by_columns) if part.by else rows
 
     if recipe.cross is None:
         return rows_of(recipe, keep, left_out)
@@ -186,20 +191,22 @@ def _from_rows(rows: Iterable[Row], recipe: RowsRecipe, left_out: Counter[str], 
     refuse_options(recipe, (), f"{recipe.source}, which is {kind}")
     refuse_keys(recipe, (*CONTENT, "id", "format", "pad", "tools"), kind)
     where = Where(recipe.where)
-    needed = [*recipe.where, *recipe.keep, *([recipe.group] if recipe.group else [])]
+    needed = [*recipe.where, *recipe.keep, *recipe.by_columns, *([recipe.group] if recipe.group else [])]
     if not needed:
         yield from rows
         return
     for row in rows:
         content = {role: value for role in CONTENT if (value := getattr(row, role, None)) is not None}
-        values = {"id": row.id, "group": row.group} | content | row.columns
+        values = {"id": row.id, "group": row.group} | content | row.by | row.columns
         found = {name: values[_stored_column(name, values, recipe.source)] for name in needed}
         if not where(found):
             left_out[UNMATCHED] += 1
             continue
         added = {name: plain(found[name]) for name in recipe.keep if name not in row.columns}
         group = label(found[recipe.group], recipe.group) if recipe.group else row.group
-        yield msgspec.structs.replace(row, group=group, columns=row.columns | added)
+        yield with_values(
+            msgspec.structs.replace(row, group=group, columns=row.columns | added), recipe.by_columns, found
+        )
 
 
 def _stored_column(name: str, values: Mapping[str, Any], source: str) -> str:
@@ -271,7 +278,7 @@ class _FromFiles:
         self.reading = finder.reading(self.prompts.recipe_to_read, left_out)
         self.number = 0  # of the next raw row, which is its id unless a column gives one
         named_tools = [recipe.tools] if isinstance(recipe.tools, str) else []
-        self.unseen = _UnseenColumns([*recipe.where, *recipe.keep, *named_tools])
+        self.unseen = _UnseenColumns([*recipe.where, *recipe.keep, *recipe.by_columns, *named_tools])
         self.id_hashes = array("q")
         self.suspects = suspects
         self.suspect_ids: set[str] = set()
@@ -310,12 +317,8 @@ class _FromFiles:
                 if filtering and not reading.where(values):
                     reading.left_out[UNMATCHED] += 1
                     continue
-                if prompts.changes_rows:
-                    read = columns.row(number, prompts.with_placeholder(values))
-                    row = SourceRow(prompts.finish(read, values), prompts.bare(read, values))
-                else:
-                    read = columns.row(number, values)
-                    row = SourceRow(read, read)
+                read = columns.row(number, prompts.with_placeholder(values) if prompts.changes_rows else values)
+                row = self._finished(read, values)
                 if read.targets is not None or read.tools or read.chat_template_kwargs:
                     self.finder.needs_format_2 = True
                 if columns.has_ids:
@@ -329,6 +332,13 @@ class _FromFiles:
             except BadInputError as error:
                 raise file.error(place, error.message, error.hint, reader.unit) from None
             yield row
+
+    def _finished(self, read: Row, values: dict[str, Any]) -> SourceRow:
+        row = read
+        bare: Row | None = read
+        if self.prompts.changes_rows:
+            row, bare = self.prompts.finish(read, values), self.prompts.bare(read, values)
+        return SourceRow(with_values(row, self.recipe.by_columns, values) if self.recipe.by else row, bare)
 
     def _note_id(self, name: str) -> None:
         self.id_hashes.append(hash(name))

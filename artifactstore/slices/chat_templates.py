@@ -1,7 +1,7 @@
 """Which chat template each model reads through.
 
 Models that share a vocabulary share a template, so that they are compared on the same tokens. No template is put on a
-model of another vocabulary unless the recipe says so.
+model of another vocabulary unless the recipe says so. A model to which the recipe gives a template stands apart.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,14 +28,18 @@ def choose_templates(
     adapters = {model.name: source for model in models if model.adapter and (source := template_in(model.adapter))}
     bases = (model for model in models if model.name not in adapters)
     own = adapters | {model.name: source for model in bases if (source := template_in(model.checkpoint))}
+    apart = {model.name: source for model in models if (source := model.weights.chat_template)}
+    vocabularies = {name: vocabulary for name, vocabulary in vocabularies.items() if name not in apart}
+    if not vocabularies:
+        return Templates(apart, "Each model reads chat rows through the template that the recipe gives it.", [])
     if setting is not None:
-        chosen = dict.fromkeys(vocabularies, _named(setting, own, folder))
+        chosen = dict.fromkeys(vocabularies, named_template(setting, own, folder))
     else:
-        first = {vocabularies[name]: name for name in reversed(own)}
+        first = {vocabularies[name]: name for name in reversed(own) if name not in apart}
         _require_templates([name for name in vocabularies if vocabularies[name] not in first], any_has_one=bool(own))
-        chosen = {name: _named(first[vocabulary], own, folder) for name, vocabulary in vocabularies.items()}
+        chosen = {name: named_template(first[vocabulary], own, folder) for name, vocabulary in vocabularies.items()}
     sources = {name: source for name, (source, _) in chosen.items()}
-    overruled = [name for name in own if own[name] != sources[name]]
+    overruled = [name for name in own if name not in apart and own[name] != sources[name]]
     if setting is None:
         _require_used(models, own, overruled)
 
@@ -48,14 +52,15 @@ def choose_templates(
     if len(set(sources.values())) == 1:
         if setting is not None and not overruled and len(set(vocabularies.values())) > 1:
             caveats.append(f"The models' vocabularies differ, and all read chat rows through {origins[0]}.")
-        return Templates(sources, f"Every model reads chat rows through {origins[0]}.", caveats)
+        but = f" but {listed(list(apart))}" if apart else ""
+        return Templates(sources | apart, f"Every model{but} reads chat rows through {origins[0]}.", caveats)
     caveats.append(
         "The models' vocabularies differ, so each uses its own chat template, which is part of what is compared."
     )
-    return Templates(sources, f"Chat rows are read through {listed(origins)}.", caveats)
+    return Templates(sources | apart, f"Chat rows are read through {listed(origins)}.", caveats)
 
 
-def _named(setting: str, own: Mapping[str, str], folder: Path) -> tuple[str, str]:
+def named_template(setting: str, own: Mapping[str, str], folder: Path) -> tuple[str, str]:
     """A template's source, and words for where it is from."""
     if setting in own:
         return own[setting], f"the chat template of {setting}"

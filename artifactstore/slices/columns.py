@@ -52,7 +52,7 @@ def content_names(recipe: RowsRecipe) -> set[str]:
 def used_names(recipe: RowsRecipe, present: Iterable[str]) -> set[str]:
     """The folded names of all the columns that the recipe may read, in a file that has those `present`."""
     named = [*(getattr(recipe, role) or role for role in (*CONTENT, "id", "group")), *recipe.keep, *recipe.where]
-    named += [*RATINGS, *PREFERENCES]
+    named += [*RATINGS, *PREFERENCES, *recipe.by_columns]
     is_text = recipe.text or content_names(recipe) & set(map(folded, present)) == {"text"}
     if recipe.chat or not is_text:
         named += [recipe.tools, *LAYOUTS, *_OF_CHAT, *_PAIRS[1], *(name for of in _OPTIONAL.values() for name in of)]

@@ -72,6 +72,7 @@ class RowsRecipe(_Keys, frozen=True):
     id: str | bool | None = None  # false: number the rows, even if there is a column named `id`
     group: str | None = None
     keep: tuple[str, ...] = ()
+    by: str | tuple[str, ...] = ()
 
     # Making prompts.
     template: str | None = None
@@ -90,6 +91,10 @@ class RowsRecipe(_Keys, frozen=True):
     sample: Positive | None = None
     seed: int = 0
     first: Positive | None = None
+
+    @property
+    def by_columns(self) -> tuple[str, ...]:
+        return (self.by,) if isinstance(self.by, str) else self.by
 
     def __post_init__(self) -> None:
         if self.offsets and self.block:

@@ -84,8 +84,11 @@ def cross(contexts: Iterable[Row], probes: Iterable[Row], work: Path) -> Iterato
         # Escaped, so that no two pairs of ids give the same id.
         prefix = context.id.replace("\\", "\\\\").replace("/", "\\/")
         for probe in rows_in(spool):
-            columns = context.columns | probe.columns
-            yield Row(f"{prefix}/{probe.id}", context.group or context.id, columns=columns, **_crossed(context, probe))
+            fields = _crossed(context, probe) | {
+                "columns": context.columns | probe.columns,
+                "by": context.by | probe.by,
+            }
+            yield Row(f"{prefix}/{probe.id}", context.group or context.id, **fields)
 
 
 def _crossed(context: Row, probe: Row) -> dict[str, Any]:

@@ -40,7 +40,9 @@ def _chat_line(row: Row) -> bytes:
     if not (row.tools or row.chat_template_kwargs or any("tool_calls" in turn for turn in turns)):
         return _encode(row)
     turns = tuple(dict(sorted(turn.items())) for turn in turns)
-    return msgspec.json.encode(replace(row, messages=turns, columns=dict(sorted(row.columns.items()))))
+    return msgspec.json.encode(
+        replace(row, messages=turns, columns=dict(sorted(row.columns.items())), by=dict(sorted(row.by.items())))
+    )
 
 
 def rows_in(file: Path) -> Iterator[Row]:
@@ -82,7 +84,8 @@ def _batches(lines: Iterable[bytes], where: str) -> Iterator[Batch]:
                 f"Line {number + 1:,} of {where} is not a slice's row: {error}",
                 hint="Make the slice again with `artstore slice`.",
             ) from None
-        size += len(line)
+        # `by` does not count, so that adding it leaves the token table, and so the finished work, as it was.
+        size += len(line) - (len(b',"by":' + _encode(by)) if (by := batch[-1][1].by) else 0)
         if len(batch) == _BATCH_ROWS or size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0

@@ -5,6 +5,7 @@ only by a model with its vocabulary, and perhaps only by its author.
 """
 
 import gc
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,16 +27,17 @@ from artifactstore.sources import add
 from artifactstore.store.blobs import materialise
 from artifactstore.store.refs import resolve
 from artifactstore.store.volume import Volume
-from artifactstore.text import reasons
+from artifactstore.text import count, reasons
 from artifactstore.token_table import SCHEMA, TABLE_FILE, TokenRow, from_table, map_table, to_table
 from manifests.codec import fingerprint
-from manifests.digest import Digest
+from manifests.digest import Digest, from_hex
 from manifests.errors import BadInputError, about
 from manifests.rows import Row
 from manifests.samples import Answer, origin_of
 from manifests.spec import Slice, Tokens
 
 _OF_ANOTHER = "from another model's samples"
+_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass
@@ -90,6 +92,7 @@ class SliceInputs:
         self._store = store
         self._bound = {bound.name: bound for bound in slices}
         self._tables: dict[tuple[Digest, Digest], tuple[Tokens, Encoder]] = {}  # by slice and encoder
+        self._prompted: set[str] = set()  # the models whose own template or system prompt had rows to act on
         self._authors: dict[str, set[Digest | None]] = {}  # by slice
 
     def rows(self, slice_name: str) -> Iterator[Row]:
@@ -102,10 +105,33 @@ class SliceInputs:
             if slice_name not in self._authors:
                 self._authors[slice_name] = _authors_of(self.rows(slice_name))
             of_model = _as_read_by(files, encoder, self._authors[slice_name], slice_name)
+            of_model = self._prompted_as(files, of_model, slice_name)
         key = (bound.artifact, of_model.key)
         if key not in self._tables:
             self._tables[key] = self._store_table(bound, of_model), encoder
         return self._tables[key][0]
+
+    def _prompted_as(self, model: ModelFiles, encoder: Encoder, slice_name: str) -> Encoder:
+        if not _has_own_prompting(model):
+            return encoder
+        first_roles = Counter(row.messages[0]["role"] for row in self.rows(slice_name) if row.messages)
+        if first_roles or model.weights.digest in self._authors[slice_name]:  # its samples were drawn so
+            self._prompted.add(model.name)
+        if not (model.weights.system and first_roles):
+            return encoder
+        if replaced := sum(first_roles[role] for role in _SYSTEM_ROLES):
+            rows = f"{count(replaced, 'row')} of {slice_name}"
+            self.caveats.append(f"In {rows}, the system prompt of {model.name} takes the place of the row's own.")
+        return _WithSystem(encoder, model.weights.system)
+
+    def require_prompting_used(self) -> None:
+        for model in self.models:
+            if _has_own_prompting(model) and model.name not in self._prompted:
+                key = "system" if model.weights.system else "chat_template"
+                raise BadInputError(
+                    f"Model `{model.name}`: `{key}` would have no effect, since it reads no chat row",
+                    hint="Remove it. `chat = true` on a slice (`--chat`) makes chat rows of prompts.",
+                )
 
     def table(self, tokens: Tokens) -> pa.Table:
         (entry,) = resolve(self._store, tokens.artifact).manifest.files
@@ -150,10 +176,13 @@ class SliceInputs:
 
     def _store_table(self, bound: Slice, encoder: Encoder) -> Tokens:
         counts = TokenCounts()
+        targets = _TargetHash() if any(map(_has_own_prompting, self.models)) else None
         with self._store.writing(), self._store.scratch() as work:
             with pa.OSFile(str(work / TABLE_FILE), "wb") as out, pa.ipc.new_file(out, SCHEMA) as writer:
                 for rows in encode_slice(self._store, bound, encoder, counts):
                     writer.write_table(to_table(rows))
+                    if targets:
+                        targets.add(rows)
             if not counts.lengths:
                 raise BadInputError(
                     f"Slice {bound.name} has nothing to evaluate{reasons(counts.left_out)}",
@@ -169,7 +198,53 @@ class SliceInputs:
             longest=max(counts.lengths),
             left_out=dict(sorted(counts.left_out.items())),
             has_bytes=counts.has_bytes,
+            target_ids=targets.digest() if targets else None,
         )
+
+
+def _has_own_prompting(model: ModelFiles) -> bool:
+    return bool(model.weights.system or model.weights.chat_template)
+
+
+class _TargetHash:
+    """Of each target's row and id, however a row is cut into sequences."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, rows: Iterable[TokenRow]) -> None:
+        for row in rows:
+            for start, end in row.spans:
+                self._hash.update((row.tokens[start:end].astype("<i8") + (row.row << 32)).tobytes())
+
+    def digest(self) -> Digest:
+        return from_hex(self._hash.hexdigest())
+
+
+@dataclass(frozen=True)
+class _WithSystem:
+    """Implements `plugin.Encoder`."""
+
+    encoder: Encoder
+    system: str
+
+    @property
+    def vocabulary(self) -> Digest:
+        return self.encoder.vocabulary
+
+    @property
+    def key(self) -> Digest:
+        return fingerprint([self.encoder.key, {"system": self.system}])
+
+    def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterable[TokenRow | str]:
+        return self.encoder.encode([(number, self._prompted(row)) for number, row in rows])
+
+    def _prompted(self, row: Row) -> Row:
+        if not row.messages:
+            return row
+        role = row.messages[0]["role"]
+        role, turns = (role, row.messages[1:]) if role in _SYSTEM_ROLES else ("system", row.messages)
+        return replace(row, messages=({"role": role, "content": self.system}, *turns))
 
 
 @dataclass(frozen=True)

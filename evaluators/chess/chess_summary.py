@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from evaluators.nll.loss_summary import MEASURES, summarise_scoring
-from evaluators.statistics import Measure, Share
+from evaluators.statistics import Distance, Share
 from evaluators.views import MOST_MODELS, MOST_SLICES
 from manifests.result import Lines
 
@@ -23,7 +23,7 @@ RATING_BAND = 200
 
 LOSSES = (
     *(each for each in MEASURES if each.per == "targets"),
-    Measure("nats_per_ply", "loss", "plies", unit="nats per ply"),
+    Distance("nats_per_ply", "loss", "plies", unit="nats per ply"),
 )
 LEGALITY = (
     Share("legal_rate", "legal", "checked_plies", unit="share of greedy moves that are legal"),

@@ -49,6 +49,7 @@ def plan(inputs: Inputs, params: Params) -> Plan:
         for name in inputs.slices:
             tokens = tokenised.tokens[policy.name, name]
             for other in reference:
+                _require_same_prompting(policy, other)
                 _require_readable(inputs, policy.name, tokens, other, tokenised.tokens[other.name, name])
             cells.append(cell([policy.name, *(other.name for other in reference)], name, tokens))
     for each in {each.tokens.artifact: each for each in cells}.values():
@@ -95,6 +96,14 @@ def _reading(inputs: Inputs, slice_name: str, params: Params) -> tuple[str, floa
         return "logprobs", sampler["temperature"]
     # No temperature gives a greedy or a cut distribution.
     return "model_logprobs", 1.0
+
+
+def _require_same_prompting(policy: ModelFiles, reference: ModelFiles) -> None:
+    if len({(each.weights.system, each.weights.chat_template) for each in (policy, reference)}) > 1:
+        raise BadInputError(
+            f"drift gives {reference.name} the tokens of {policy.name}, so `system` and `chat_template` must agree",
+            hint="`matched-nll` compares prompts and templates.",
+        )
 
 
 def _require_readable(inputs: Inputs, policy: str, tokens: Tokens, reference: ModelFiles, own: Tokens) -> None:

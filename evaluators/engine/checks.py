@@ -187,7 +187,7 @@ class Checker:
 
     def __init__(self, models: Sequence[Model], pieces: Sequence[Piece], work: Hashable, alive: Callable[[], None]):
         self._cell, self._pieces = current_checks(), pieces
-        passes = 1 if models[0].precision == "float32" else 2
+        passes = 1 if all(model.precision == "float32" for model in models) else 2
         key = (work, *((model.identity, model.kernels, model.head.description) for model in models))
         self._coverage: Coverage = self._cell.coverage.setdefault(key, Coverage(self._cell.tokens, passes))
         self._comparisons = {model: Comparison(model, pieces, alive) for model in models}

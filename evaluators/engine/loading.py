@@ -94,19 +94,20 @@ _held: list[_Base] = []
 
 def load_models(models: Sequence[ModelFiles], dtype: Dtype, device: str) -> list[Model]:
     """A cell's models, ready to run. They must not be used after the next call, which may swap their adapters."""
-    tune_process(device, tf32=dtype == "tf32")
+    dtypes = [files.weights.dtype or dtype for files in models]
+    tune_process(device, tf32=set(dtypes) == {"tf32"})
     # Until every step has worked the cache is empty, so a half-attached adapter is never met again.
     kept = {
         slot: base
         for slot, (base, files) in enumerate(zip(_held, models, strict=False))
-        if base.can_become(files.weights, dtype, device)
+        if base.can_become(files.weights, dtypes[slot], device)
     }
     dropped = len(_held) > len(kept)
     _held.clear()
     if dropped:
         gc.collect()  # a model is full of cycles, and its memory is needed now
     with no_hub_kernels():
-        bases = [kept.get(slot) or _Base(files, dtype, device) for slot, files in enumerate(models)]
+        bases = [kept.get(slot) or _Base(files, dtypes[slot], device) for slot, files in enumerate(models)]
         loaded = [base.become(files) for base, files in zip(bases, models, strict=True)]
     _held.extend(bases)
     return loaded

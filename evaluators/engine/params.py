@@ -1,13 +1,13 @@
 """The types of the parameters that evaluators pass on to the engine."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
-from manifests.spec import Positive
+from manifests.spec import Positive, Precision
 
 Dtype = Annotated[
-    Literal["float32", "tf32", "bfloat16", "float16", "bf16-mixed"],
+    Precision,
     Meta(
         description="float32, bfloat16, float16, bf16-mixed (float32 weights under bfloat16 autocast), "
         "or tf32 (float32 with a GPU's coarser, faster products)"

@@ -75,4 +75,4 @@ def _memory(files: ModelFiles, module: Any, dtype: Dtype) -> int:
     """The weights alone, since a batch can shrink to one row."""
     adapter = sum(map(math.prod, tensor_shapes(files.adapter).values())) if files.adapter else 0
     base = sum(map(math.prod, tensor_shapes(files.checkpoint).values())) if module is None else module.num_parameters()
-    return int(base * weight_dtype(dtype).itemsize + adapter * 4)
+    return int(base * weight_dtype(files.weights.dtype or dtype).itemsize + adapter * 4)

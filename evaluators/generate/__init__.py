@@ -14,6 +14,7 @@ from artifactstore.text import count, reasons
 from artifactstore.token_table import TokenRow
 from evaluators.generate.drawing import Params, Request, draw_chunk, generation_config, stop_tokens
 from evaluators.generate.sample_summary import MEASURES, summarise_samples
+from evaluators.paired import gateable
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
 from manifests.rows import Row
@@ -80,8 +81,8 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     caveats += [
         each for model in inputs.models for each in _model_caveats(model, tokenised.tokenizers[model.name], params)
     ]
-    gateable = [each.key for each in MEASURES] if len(inputs.models) > 1 else []
-    return Plan(cells, params, gateable, notes, memory_bytes=models.memory_bytes(cells), caveats=caveats)
+    judged = gateable(MEASURES, MEASURES if len(inputs.models) > 1 else [])
+    return Plan(cells, params, judged, notes, memory_bytes=models.memory_bytes(cells), caveats=caveats)
 
 
 def _refuse_the_unusable(inputs: Inputs) -> None:

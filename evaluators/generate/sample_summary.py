@@ -87,7 +87,7 @@ class _SampleRows(Rows):
 
 def _first_asked(row: Row) -> Row:
     if isinstance(origin := origin_of(row.columns), Retry):
-        return msgspec.convert(origin.first | {"id": origin.parent.id, "group": row.group}, Row)
+        return msgspec.convert(origin.first | {"id": origin.parent.id, "group": row.group, "by": row.by}, Row)
     return unanswered(row)
 
 

@@ -15,6 +15,7 @@ from evaluators.engine.pieces import Piece
 from evaluators.facts import LABELS, Facts
 from evaluators.marker.marker_summary import LOG_PROBS, READINGS, summarise_markers, why_no_logits
 from evaluators.marker.readings import MarkerIds, Params, changes_head, tokenizers
+from evaluators.paired import gateable
 from evaluators.whole_rows import require_fit, require_prompts
 from manifests.errors import BadInputError
 from manifests.rows import Row
@@ -48,13 +49,13 @@ def plan(inputs: Inputs, params: Params) -> Plan:
         cells += [cell([model.name], name, tokens) for (_, name), tokens in tables.items()]
     touched = {model.name for model in inputs.models if changes_head(model)}
     caveats = why_no_logits({model.name: model.weights for model in inputs.models}, touched)
-    gateable = [each.key for each in (LOG_PROBS if caveats else READINGS)]
+    measures = LOG_PROBS if caveats else READINGS
     ids = MarkerIds.by(baseline, params)
     which = f"For the baseline, the marker is token {ids.marker} and the end token is {ids.end}."
     return Plan(
         cells,
         params,
-        gateable=gateable if len(inputs.models) > 1 else [],
+        gateable=gateable(measures, measures if len(inputs.models) > 1 else []),
         notes=[*tokenised.notes, which, *caveats],
         memory_bytes=models.memory_bytes(cells),
     )

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from artifactstore.plugin import Inputs, Plan, cell
 from evaluators.nll.loss_summary import MEASURES
-from evaluators.paired import same_tokens
+from evaluators.paired import gateable, same_targets
 from evaluators.statistics import Measure
 from manifests.errors import BadInputError
 from manifests.spec import Cell, Tokens
@@ -28,12 +28,14 @@ def plan_scoring(
     models = survey(inputs.models, params.dtype)
     context, stride = models.windows(params.context, params.stride)
     cells = [cell([model.name], name, tokens[model.name, name]) for model in inputs.models for name in inputs.slices]
-    notes, caveats, comparable = list(notes), [], list(measures)
+    notes, caveats, judged = list(notes), [], {}
     for name in inputs.slices:
         on_slice = [each for each in cells if each.slice == name]
         has_bytes = all(each.tokens.has_bytes for each in on_slice)
-        alike = all(same_tokens(on_slice[0], other) for other in on_slice)
-        comparable = [each for each in comparable if (has_bytes if each.per == "bytes" else alike)]
+        alike = all(same_targets(on_slice[0], other) for other in on_slice)
+        defined = [each for each in measures if has_bytes or each.per != "bytes"]
+        comparable = [each for each in defined if alike or each.per == "bytes"]
+        judged[name] = gateable(defined, comparable if len(inputs.models) > 1 else [])
         if not has_bytes and (lost := _lost_text(inputs, on_slice)):
             if not alike:
                 raise BadInputError(
@@ -52,7 +54,7 @@ def plan_scoring(
     return Plan(
         cells,
         msgspec.structs.replace(params, context=context, stride=stride),
-        gateable=[each.key for each in comparable] if len(inputs.models) > 1 else [],
+        gateable=judged,
         notes=notes,
         memory_bytes=models.memory_bytes(cells),
         caveats=caveats,

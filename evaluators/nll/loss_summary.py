@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from evaluators.nll.scoring import POSITION_EDGES, ChunkFacts
 from evaluators.paired import Metrics, Pair, Rows, Summariser, candidates_of, compare, join_turns, path_metric
-from evaluators.statistics import Measure, Share
+from evaluators.statistics import Distance, Measure, Share
 from evaluators.verdicts import Finding, judged
 from evaluators.views import MOST_MODELS, furthest_rows
 from manifests.result import AnyView, Comparison, HeatMap, Histogram, Lines
 from manifests.spec import Spec
 
-NLL = Measure("nll", "loss", "targets", unit="nats per token")
-BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bytes", unit="bits per byte", factor=1 / math.log(2))
+NLL = Distance("nll", "loss", "targets", unit="nats per token")
+BITS_PER_BYTE = Distance("bits_per_byte", "loss", "bytes", unit="bits per byte", factor=1 / math.log(2))
 MEASURES = (NLL, BITS_PER_BYTE, Share("token_accuracy", "correct", "targets"), Share("exact_match", "exact"))
 
 BINS = 30
@@ -62,14 +62,17 @@ class _Losses(Summariser[_LossRows]):
         return _LossRows(finished)
 
     def metrics(self, rows: _LossRows) -> Metrics:
+        return self.figures(rows) | path_metric(facts.path for facts in rows.facts)
+
+    def figures(self, rows: _LossRows) -> Metrics:
         nll = rows.value(NLL)
         perplexity = math.exp(nll) if nll is not None and nll < _LARGEST_EXPONENT else None
         counts = {"rows": len(rows.table), "targets": int(rows.column("targets").sum())}
         leading = counts | {"nll": nll, "perplexity": perplexity}
-        return leading | super().metrics(rows) | path_metric(facts.path for facts in rows.facts)
+        return leading | super().figures(rows)
 
     def comparable(self, pair: Pair) -> Sequence[Measure]:
-        return self.measures if pair.same_tokens else [BITS_PER_BYTE]
+        return self.measures if pair.same_targets else [BITS_PER_BYTE]
 
     def verdict(self, finding: Finding) -> str:
         baseline, candidate, estimate = finding.baseline, finding.candidate, finding.estimate
@@ -81,7 +84,7 @@ class _Losses(Summariser[_LossRows]):
         side, merit = ("lower", "better") if estimate.value < 0 else ("higher", "worse")
         observed = f"{candidate}'s loss is {amount} {side} than {baseline}'s"
         words = judged(observed, estimate, if_clear=f"{candidate} is {merit} than {baseline} by {amount}")
-        return words if finding.same_tokens else f"{words} Their tokens differ, so bytes are compared."
+        return words if finding.headline != BITS_PER_BYTE else f"{words} Their tokens differ, so bytes are compared."
 
     def keep(self, rows: _LossRows, pair: Pair | None) -> None:
         if len(self._by_position) < MOST_MODELS:

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from artifactstore.plugin import BaseParams, Chunk, Finished, Inputs, Plan, Summary
 from artifactstore.token_table import TokenRow, from_table
+from evaluators.paired import gateable
 from evaluators.pass_at_k.round_summary import measures_of, summarise_rounds
 from evaluators.pass_at_k.rounds import Round, link, read_rounds, require_linked, require_whole
 from manifests.codec import fingerprint
@@ -77,9 +78,11 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     link(rounds)
     require_linked(rounds)
     tries = _tries(params.k, [each for each in rounds if each.number == 0])
-    per_slice = [measures_of(of_slice[0].number, tries) for of_slice in by_slice if len(of_slice) > 1]
-    gateable = [each.key for each in min(per_slice, key=len, default=[])]
-    return Plan(cells, Params(k=tries), gateable)
+    judged = {}
+    for name, of_slice in zip(inputs.slices, by_slice, strict=True):
+        measures = measures_of(of_slice[0].number, tries)
+        judged[name] = gateable(measures, measures if len(of_slice) > 1 else [])
+    return Plan(cells, Params(k=tries), judged)
 
 
 def _tries(asked: Sequence[int], first_rounds: Sequence[Round]) -> tuple[int, ...]:

@@ -93,6 +93,17 @@ def test_a_late_gate_stays_late_and_a_baseline_alone_tells_nothing(lab):
     assert is_late(lab.store, lab.prepare(gate=LAX, limits={"budget": "2h"}))
 
 
+def test_a_gate_for_one_slice_is_late_once_it_moves_to_a_slice_whose_numbers_exist(lab):
+    other = {"source": "rows.jsonl", "first": 3}
+    lab.store.eval(lab.approved(slices_other=other, gate_rows=LAX))
+
+    assert not is_late(lab.store, lab.prepare(slices_other=other, gate_rows=LAX, limits={"budget": "2h"}))
+    assert not is_late(lab.store, lab.prepare(slices_other=other | {"first": 2}, gate=LAX))
+    assert is_late(lab.store, lab.prepare(slices_other=other, gate_other=LAX))
+    assert is_late(lab.store, lab.prepare(slices_other={"source": "rows.jsonl"}, slices_rows=other, gate_rows=LAX))
+    assert is_late(lab.store, lab.prepare(slices_other=other, gate={"require": "any"}, gate_rows=LAX))
+
+
 def test_chunks_whose_spec_was_removed_still_count(lab):
     sealed = lab.store.eval(lab.approved(gate=STRICT))
     lab.store.rm(sealed.result.spec, sealed.artifact.digest)
@@ -163,7 +174,7 @@ def test_a_difference_lies_strictly_inside_its_limit_and_an_interval_has_width(l
     spec, metric = replace(lab.prepare().spec, gate={rule: limit}), rule[4:]
     comparison = Comparison("baseline", "candidate", "rows", metric, {metric: Estimate(0, interval)}, "")
 
-    assert judge(spec, [comparison], 0)[0].met is met
+    assert judge(spec, (), [comparison])[0].met is met
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +11,7 @@ from artifactstore.plugin import Chunk, Finished, FinishedCell
 from artifactstore.slices.table import SliceInputs
 from evaluators import matched_nll
 from manifests.errors import BadInputError
+from tests.support.in_process import spec_of
 from tests.support.scoring import plain_scores, token_row
 from tests.support.slices import make_slice, write_jsonl, write_texts
 from tests.support.tiny_models import SENTENCES, model_files, reference_model, save_model, tiny_tokenizer
@@ -29,13 +29,17 @@ def evaluated(store, source, models, **params):
     for cell, files in zip(plan.cells, models, strict=True):
         chunk = Chunk(inputs.table(cell.tokens), "cpu", lambda tokens: None, lambda files=files: [files])
         cells.append(FinishedCell(cell, lambda done=(matched_nll.compute(chunk, plan.params),): iter(done)))  # noqa: B008
-    spec = SimpleNamespace(baseline=models[0].name, models=models, slices=[SimpleNamespace(name="data")])
+    spec = spec_of(cells)
     summary = matched_nll.summarise(Finished(spec, cells, Path()), plan.params)
     return plan, summary, pq.read_table("rows.parquet").to_pydict()
 
 
 def two_models(**second):
     return [model_files(save_model("a"), name="a"), model_files(save_model("b", seed=1, **second), name="b")]
+
+
+def differences(plan):
+    return [name for name in plan.gateable["data"] if name.startswith("delta_")]
 
 
 def test_every_token_of_a_text_is_scored_and_the_difference_is_paired(store):
@@ -48,7 +52,7 @@ def test_every_token_of_a_text_is_scored_and_the_difference_is_paired(store):
     assert lines["loss"] == approx(before + after, rel=1e-5)
     assert summary.metrics[0]["bits_per_byte"] == approx(sum(before) / len("".join(SENTENCES)) / math.log(2))
     assert summary.comparisons[0].headline.value == approx((sum(after) - sum(before)) / targets, abs=1e-5)
-    assert set(plan.gateable) == set(summary.comparisons[0].estimates)
+    assert set(differences(plan)) == set(summary.comparisons[0].estimates)
 
 
 def test_a_text_longer_than_the_smallest_context_is_read_in_windows(store):
@@ -77,14 +81,14 @@ def test_models_with_different_tokenizers_are_compared_and_gated_by_the_byte(sto
     plan, summary, _ = evaluated(store, write_texts("t.jsonl", SENTENCES), two_models(tokenizer_size=280))
 
     first, second = (metrics["bits_per_byte"] for metrics in summary.metrics)
-    assert plan.gateable == [summary.comparisons[0].metric] == ["delta_bits_per_byte"]
+    assert differences(plan) == [summary.comparisons[0].metric] == ["delta_bits_per_byte"]
     assert summary.comparisons[0].headline.value == approx(second - first)
 
 
 def test_only_what_every_comparison_will_have_can_be_gated(store):
     source, models = write_jsonl("ids.jsonl", [{"tokens": [5, 6, 7]}]), two_models()
 
-    assert planned(store, source, models)[1].gateable == ["delta_nll", "delta_token_accuracy", "delta_exact_match"]
+    assert differences(planned(store, source, models)[1]) == ["delta_nll", "delta_token_accuracy", "delta_exact_match"]
     assert planned(store, source, models[:1])[1].gateable == []
 
 

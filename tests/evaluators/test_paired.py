@@ -1,42 +1,22 @@
 """The comparison loop, used as an evaluator of one's own would use it."""
 
 import weakref
-from types import SimpleNamespace
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 from pytest import approx
 from scipy import stats
 
-from artifactstore.plugin import Finished, FinishedCell
-from evaluators.paired import Rows, Summariser, compare
+from artifactstore.plugin import Finished
+from evaluators.paired import compare
 from evaluators.statistics import Distance, Measure
 from evaluators.views import MOST_SLICES
-from manifests.digest import digest_of
 from manifests.result import Lines
-from manifests.spec import Cell, Tokens
-
-
-class Scores(Summariser):
-    measures = (Measure("score", "score", unit="points"),)
-
-    def read(self, finished, baseline):
-        return Rows(finished.cell, pa.concat_tables(finished.outputs()))
-
-
-def scored(model, ids, scores, slice_name="s", **columns):
-    usual = {"id": list(ids), "group": pa.nulls(len(ids), pa.string()), "score": pa.array(scores, pa.float64())}
-    tokens = Tokens(digest_of(b""), digest_of(b""), len(ids), 0, 0, 0)
-    return FinishedCell(Cell((model,), slice_name, tokens, 1), [pa.table(usual | columns)].__iter__)
+from tests.support.in_process import spec_of
+from tests.support.scores import Scores, scored
 
 
 def summarise(folder, *cells, using=Scores, dropped=()):
-    def named(names):
-        return [SimpleNamespace(name=name) for name in dict.fromkeys(names)]
-
-    models = named(["base", *(each.cell.model for each in cells), *dropped])
-    spec = SimpleNamespace(baseline="base", models=models, slices=named(each.cell.slice for each in cells))
-    return compare(Finished(spec, cells, folder), using)
+    return compare(Finished(spec_of(cells, ["base", *dropped]), cells, folder), using)
 
 
 def test_rows_are_paired_by_id_and_adjusted_for_every_planned_candidate(tmp_path):

@@ -16,8 +16,9 @@ from artifactstore.slices.stored import read_rows
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.registry import load_evaluator
 from artifactstore.token_table import from_table
+from manifests.digest import digest_of
 from manifests.result import AnyView, Comparison
-from manifests.spec import Spec
+from manifests.spec import EvaluatorSource, Limits, Model, Slice, Spec, Weights
 from tests.support.slices import write_jsonl
 
 
@@ -39,6 +40,26 @@ def _toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
     return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def spec_of(cells, models=(), params=None, gate=None, **slice_keys):
+    """A spec around finished cells that a test made up. The first model is the baseline."""
+    planned, nothing = tuple(each.cell for each in cells), digest_of(b"")
+    names = list(dict.fromkeys([*models, *(cell.model for cell in planned)]))
+    return Spec(
+        evaluator=EvaluatorSource("made up", {}),
+        baseline=names[0],
+        models=tuple(Model(name, Weights(nothing, scale=number), "", 0) for number, name in enumerate(names)),
+        slices=tuple(Slice(name, nothing, 0, **slice_keys) for name in dict.fromkeys(cell.slice for cell in planned)),
+        cells=planned,
+        params=params or {},
+        limits=Limits(60, 3, "any", 1, 0, 60),
+        gate=gate or {},
+        evidence={},
+        notes=(),
+        output_bytes=0,
+        memory_bytes=0,
+    )
 
 
 @dataclass(frozen=True)

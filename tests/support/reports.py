@@ -67,7 +67,7 @@ def scored_report(store, rows, models=("baseline", "candidate"), slices=("s",), 
             for cell, metrics in zip(spec.cells, summary.metrics, strict=True)
         ],
         comparisons=summary.comparisons,
-        gate=judge(spec, summary.comparisons, 0),
+        gate=judge(spec, (), summary.comparisons),
         notes=summary.notes,
         views=summary.views,
         contains_inputs=False,

@@ -106,7 +106,7 @@ def test_a_closed_pipe_or_a_closed_stdin_gives_no_traceback():
     assert (done.returncode, done.stderr) == (1, b"")
 
 
-@pytest.mark.parametrize("module", ["msgspec", "click", "artifactstore.cli.store"])
+@pytest.mark.parametrize("module", ["msgspec", "click", "artifactstore.cli.browse"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_start_up_is_reported_like_any_other(module, stop):
     prelude = f"""

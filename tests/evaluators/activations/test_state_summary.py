@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,7 @@ from evaluators.activations.pools import ChunkFacts, pack
 from manifests.digest import digest_of
 from manifests.result import HeatMap
 from manifests.spec import Cell, Tokens
+from tests.support.in_process import spec_of
 
 LAYERS, WIDTH = 4, 2048
 ROW_BYTES = LAYERS * WIDTH * 4
@@ -47,8 +47,7 @@ def made_up(model, numbers, factor=1.0, chunk_rows=7):
 
 def summarise(folder, *cells):
     Path(folder).mkdir()
-    models = [SimpleNamespace(name=each.cell.model) for each in cells]
-    spec = SimpleNamespace(baseline="base", models=models, slices=[SimpleNamespace(name="s")])
+    spec = spec_of(cells, ["base"])
     return activations.summarise(Finished(spec, cells, Path(folder)), activations.Params(pool="mean"))
 
 

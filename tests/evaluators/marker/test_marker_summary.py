@@ -1,7 +1,5 @@
 """The summary of made-up readings."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +9,8 @@ from artifactstore.plugin import Finished, FinishedCell
 from evaluators.facts import Facts
 from evaluators.marker.marker_summary import READINGS, summarise_markers
 from manifests.digest import digest_of
-from manifests.spec import Cell, Tokens, Weights
+from manifests.spec import Cell, Tokens
+from tests.support.in_process import spec_of
 
 
 def readings(model, numbers, factor):
@@ -25,10 +24,7 @@ def readings(model, numbers, factor):
 
 
 def summarise(folder, *cells):
-    models = [SimpleNamespace(name=each.cell.model, weights=Weights(digest_of(b""))) for each in cells]
-    spec = SimpleNamespace(
-        baseline="base", params={"at": "answer_end"}, models=models, slices=[SimpleNamespace(name="s")]
-    )
+    spec = spec_of(cells, ["base"], {"at": "answer_end"})
     return summarise_markers(Finished(spec, cells, folder))
 
 

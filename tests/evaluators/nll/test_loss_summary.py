@@ -3,7 +3,6 @@
 import math
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from evaluators.nll.scoring import ChunkFacts
 from manifests.digest import digest_of
 from manifests.result import Examples, HeatMap, Histogram, Lines
 from manifests.spec import Cell, Tokens
+from tests.support.in_process import spec_of
 
 
 def scored(model, loss, slice_name="s", table=b"same", vocabulary=b"same", **columns):
@@ -30,18 +30,14 @@ def scored(model, loss, slice_name="s", table=b"same", vocabulary=b"same", **col
 
 
 def summarise(folder, *cells, dropped=()):
-    planned = [each.cell for each in (*cells, *dropped)]
-    models, slices = ([*dict.fromkeys(getattr(cell, key) for cell in planned)] for key in ("model", "slice"))
-    named = {
-        key: [SimpleNamespace(name=name) for name in names] for key, names in (("models", models), ("slices", slices))
-    }
-    return summarise_scoring(Finished(SimpleNamespace(baseline="base", cells=planned, **named), cells, folder))
+    return summarise_scoring(Finished(spec_of([*cells, *dropped], ["base"]), cells, folder))
 
 
 def test_loss_is_summed_and_divided_once(tmp_path):
     summary = summarise(tmp_path, scored("base", [1, 2, 27], targets=[1, 1, 8], correct=[1, 0, 4]))
 
     expected = {"rows": 3, "targets": 10, "nll": 3, "perplexity": math.exp(3), "bits_per_byte": 2.5 / math.log(2)}
+    assert summary.metrics[0].pop("ci95")["nll"][0] == 0  # alone it has intervals, and no loss is negative
     assert summary.metrics == [approx(expected | {"token_accuracy": 0.5, "exact_match": 1 / 3, "path": "plain"})]
 
 
