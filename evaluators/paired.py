@@ -5,6 +5,7 @@ and one candidate's at a time. Rows pair up by id, since two models may have rea
 asked for by `Rows.estimate` or `Pair.estimate`, and clustered by `Rows.units`.
 """
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -21,13 +22,14 @@ import pyarrow.compute as pc
 from artifactstore.globs import natural_order
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.text import count
+from evaluators.ranking import Contest
 from evaluators.row_columns import RowColumns, column_types
 from evaluators.rows_file import RowsFile
 from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
 from evaluators.units import SliceUnits, Units
 from evaluators.verdicts import Finding, plain_verdict
-from evaluators.views import MOST_SLICES
-from manifests.result import AnyView, Breakdown, Comparison, Estimate, Flips
+from evaluators.views import MOST_SLICES, foremost
+from manifests.result import AnyView, Breakdown, Comparison, Estimate, Flips, Ranking
 from manifests.rows import Row
 from manifests.spec import Cell, Spec
 
@@ -131,6 +133,7 @@ class Summariser(ABC, Generic[R]):
     """An evaluator's own part in summarising one slice. It must have `measures` and `read`; the rest is optional."""
 
     measures: Sequence[Measure]  # the headline first
+    ranking: Ranking | None = None  # the loop sets it before it asks for the views
     needs_baseline = True  # False where `compute` compares, so that the baseline has no cell of its own
 
     def __init__(self, spec: Spec, cells: Sequence[FinishedCell]) -> None:
@@ -169,6 +172,10 @@ class Summariser(ABC, Generic[R]):
         """The slice's figures. Only the first few slices are asked."""
         return ()
 
+    def foremost(self, models: Collection[str], most: int) -> list[str]:
+        """Those to draw, where not all can be."""
+        return foremost(models, most, self.baseline, self.ranking)
+
 
 def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCell]], Summariser[R]]) -> Summary:
     """Summarise every slice with a summariser of its own, and write rows.parquet."""
@@ -176,7 +183,7 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
     comparisons: list[Comparison] = []
     breakdowns: list[Breakdown] = []
     views: list[AnyView] = []
-    notes = []
+    notes, rankings = [], []
     bound, types = {each.name: each for each in finished.spec.slices}, column_types(finished)
     with RowsFile(finished.folder) as rows_file:
         for number, (name, cells) in enumerate(by_slice(finished).items()):
@@ -184,14 +191,23 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
             scored = partial(own.scored_rows, finished.rows)
             columns = RowColumns(bound[name], scored, types)
             parts = [_ByValue(own, by, columns) for by in bound[name].by]
-            metrics[name], findings = _read_slice(own, SliceUnits(scored()), columns, parts, rows_file)
-            comparisons += _conclude(own.slice, findings, own.planned, own.verdict)
+            with tempfile.TemporaryFile(dir=finished.folder) as file:
+                contest = Contest(file)
+                listeners = [
+                    partial(_write, rows_file, columns),
+                    partial(_enter, contest, own),
+                    *(p.add for p in parts),
+                ]
+                metrics[name], findings = _read_slice(own, SliceUnits(scored()), listeners)
+                comparisons += (concluded := _conclude(name, findings, own.planned, own.verdict))
+                own.ranking = contest.ranking(concluded, own.planned)
+            rankings += [own.ranking] if own.ranking else []
             breakdowns += [each for part in parts for each in part.breakdowns()]
             views += own.views() if number < MOST_SLICES else ()
             if own.needs_baseline and own.cells and own.baseline not in metrics[name]:
                 notes.append(f"The baseline was dropped on {name}, so nothing is compared there.")
     in_order = [_cell_metrics(each.cell, metrics[each.cell.slice]) for each in finished.cells]
-    return Summary(in_order, comparisons, views, notes, breakdowns=breakdowns)
+    return Summary(in_order, comparisons, views, notes, rankings=rankings, breakdowns=breakdowns)
 
 
 def gateable(measures: Sequence[Measure], comparable: Sequence[Measure]) -> list[str]:
@@ -233,26 +249,34 @@ class _ByValue(Generic[R]):
 
 
 def _read_slice(
-    own: Summariser[R], units: SliceUnits, columns: RowColumns, parts: Sequence[_ByValue[R]], rows_file: RowsFile
+    own: Summariser[R], units: SliceUnits, listeners: Sequence[Callable[[R, Pair | None], None]]
 ) -> tuple[dict[str, Metrics], list[Finding]]:
-    """Each model's metrics, and what was found of each candidate."""
+    """Each model's metrics, and what was found of each candidate. The listeners are given each model's rows."""
     baseline: R | None = None
     metrics, findings = {}, []
     for each in own.cells:
         rows = own.read(each, baseline)
         rows.units = units.of(rows.table)
-        rows_file.write(rows.cell, columns.added_to(rows.table))
         metrics[rows.model] = _with_intervals(own, rows, own.metrics(rows))
         pair = Pair(baseline, rows) if baseline or not own.needs_baseline else None
-        own.keep(rows, pair)
-        for part in parts:
-            part.add(rows, pair)
+        for listener in (*listeners, own.keep):
+            listener(rows, pair)
         if pair:
             findings.append(_find(own, pair, own.comparable(pair), metrics[rows.model]))
         elif rows.model == own.baseline:
             baseline = rows
         del rows, pair  # before the next candidate's are read
     return metrics, findings
+
+
+def _write(rows_file: RowsFile, columns: RowColumns, rows: Rows, pair: Pair | None) -> None:
+    rows_file.write(rows.cell, columns.added_to(rows.table))
+
+
+def _enter(contest: Contest, own: Summariser[R], rows: R, pair: Pair | None) -> None:
+    if pair and own.planned > 1:
+        found = {each: (pair.differences(each), rows.column(each.per)) for each in own.comparable(pair) if each.better}
+        contest.enter(rows.model, rows.table["id"], rows.units.clusters, found)
 
 
 def _with_intervals(own: Summariser[R], rows: R, metrics: Metrics) -> Metrics:

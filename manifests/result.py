@@ -1,7 +1,7 @@
 """What `result.json` holds: metrics, comparisons, the gate's outcome, and views that a report can draw."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,6 +14,7 @@ RESULT_FILE = "result.json"
 SIGNIFICANCE = 0.05
 
 Interval = tuple[float, float]
+Better = Literal["lower", "higher"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -67,6 +68,33 @@ class Breakdown(msgspec.Struct, frozen=True):
     value: str  # empty for the rows that have none
     metrics: dict[str, dict[str, Any]]  # by model
     comparisons: tuple[Comparison, ...]
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A candidate in a ranking."""
+
+    model: str
+    value: float  # as in its comparison with the baseline
+    gap: float | None  # its figure less the best's, on the rows that both have
+    gap_ci95: Interval | None  # these hold for all pairs of candidates at once
+    clearly_worse: bool
+
+
+class Ranking(msgspec.Struct, frozen=True):
+    slice: str
+    metric: str
+    better: Better
+    places: Annotated[tuple[Place, ...], msgspec.Meta(min_length=1)]  # the best first
+    unranked: tuple[str, ...] = ()  # candidates that have no value in this metric
+
+    @property
+    def best(self) -> str:
+        return self.places[0].model
+
+    @property
+    def tied(self) -> list[str]:
+        """The others that cannot be told from the best."""
+        return [each.model for each in self.places[1:] if not each.clearly_worse]
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -166,6 +194,8 @@ class Result(Record, frozen=True):
     contains_inputs: bool  # its files hold input text or token ids
     labels_are_names: bool = False  # its rows' ids and groups were checked, and are neither row text nor files' names
     caveats: tuple[Caveat, ...] | msgspec.UnsetType = msgspec.UNSET  # each is in `notes` too; 0.1.0 sealed none
+    rankings: tuple[Ranking, ...] = ()  # one for each slice with several candidates
+    steps: dict[str, int] = {}  # of training, for the models whose spec gives one
     breakdowns: tuple[Breakdown, ...] = ()
     format: Literal[1] = 1
 
@@ -188,4 +218,6 @@ class Result(Record, frozen=True):
             estimates = flat["estimates"]
             flat.update({name: estimate["value"] for name, estimate in estimates.items()})
             flat.update({key: estimates[flat["metric"]][key] for key in ("ci95", "p_value")})
-        return document
+        for flat, ranking in zip(document["rankings"], self.rankings, strict=True):
+            flat.update(best=ranking.best, tied=ranking.tied)
+        return {"rankings": document["rankings"]} | document

@@ -1,6 +1,7 @@
 """Models as a recipe gives them under `[models]`, where a bare string stands for `source`.
 
-A glob gives a model for each match. Every name can be a table's cell and a path in zarr.
+A glob gives a model for each match, and `store:NAME@*` one for each version.
+Every name can be a table's cell and a path in zarr.
 """
 
 import os
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 
 from artifactstore.checkpoints.files import WEIGHT_SUFFIXES
 from artifactstore.globs import has_wildcard
+from artifactstore.models.versions import Versions
 from artifactstore.sources import Source
+from artifactstore.store.refs import is_every_version
 from manifests.errors import BadInputError, about, suggest
 from manifests.spec import Precision
 
@@ -47,14 +50,14 @@ class ModelRecipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     expect: Expect = Expect()
 
 
-def expand(models: Mapping[str, str | ModelRecipe], folder: Path) -> dict[str, ModelRecipe]:
+def expand(models: Mapping[str, str | ModelRecipe], folder: Path, versions: Versions) -> dict[str, ModelRecipe]:
     expanded: dict[str, ModelRecipe] = {}
     taken: dict[str, str] = {}
     written = {label: ModelRecipe(source=each) if isinstance(each, str) else each for label, each in models.items()}
     for label in written:
         with about(f"Model `{label}`"):
             whole = _with_keys_of_like(written, [label])
-        for name, recipe in _matches(label, whole, folder):
+        for name, recipe in _matches(label, whole, folder, versions):
             _require_usable(name)
             folded = unicodedata.normalize("NFC", name).casefold()
             if folded in taken:
@@ -85,9 +88,13 @@ def _with_keys_of_like(written: Mapping[str, ModelRecipe], chain: Sequence[str])
     return replace(_with_keys_of_like(written, [*chain, recipe.like]), **changes)
 
 
-def _matches(label: str, recipe: ModelRecipe, folder: Path) -> Iterator[tuple[str, ModelRecipe]]:
+def _matches(label: str, recipe: ModelRecipe, folder: Path, versions: Versions) -> Iterator[tuple[str, ModelRecipe]]:
     key, source = ("adapter", recipe.adapter) if recipe.adapter else ("source", recipe.source)
     parsed = Source.parse(source or "", folder)
+    if parsed.scheme == "store" and is_every_version(parsed.text):
+        for tag in versions.present(label, parsed.text):
+            yield f"{label}.v{tag.version}", replace(recipe, **{key: f"store:{tag.ref}"})
+        return
     if parsed.scheme != "path" or not parsed.is_glob:
         yield label, recipe
         return

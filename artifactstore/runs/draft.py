@@ -112,6 +112,8 @@ def _result(ledger: RunLedger, now: RunState, summary: Summary, checks: Mapping[
         gate=tuple(judge(spec, cells, summary.comparisons)),
         notes=(*summary.notes, *_not_broken_down(spec, summary)),
         views=tuple(summary.views),
+        rankings=tuple(summary.rankings),
+        steps={model.name: model.step for model in spec.models if model.step is not None},
         contains_inputs=summary.contains_inputs,
         breakdowns=tuple(summary.breakdowns),
     )

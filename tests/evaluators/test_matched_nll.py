@@ -89,7 +89,7 @@ def test_only_what_every_comparison_will_have_can_be_gated(store):
     source, models = write_jsonl("ids.jsonl", [{"tokens": [5, 6, 7]}]), two_models()
 
     assert differences(planned(store, source, models)[1]) == ["delta_nll", "delta_token_accuracy", "delta_exact_match"]
-    assert planned(store, source, models[:1])[1].gateable == []
+    assert planned(store, source, models[:1])[1].gateable == {"data": ["nll", "token_accuracy", "exact_match"]}
 
 
 @pytest.mark.parametrize(
