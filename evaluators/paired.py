@@ -127,6 +127,7 @@ class Pair:
 
 
 R = TypeVar("R", bound=Rows)
+Listener = Callable[[R, Pair | None], None]
 
 
 class Summariser(ABC, Generic[R]):
@@ -193,11 +194,8 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
             parts = [_ByValue(own, by, columns) for by in bound[name].by]
             with tempfile.TemporaryFile(dir=finished.folder) as file:
                 contest = Contest(file)
-                listeners = [
-                    partial(_write, rows_file, columns),
-                    partial(_enter, contest, own),
-                    *(p.add for p in parts),
-                ]
+                listeners: list[Listener[R]] = [partial(_write, rows_file, columns), partial(_enter, contest, own)]
+                listeners += [part.add for part in parts]
                 metrics[name], findings = _read_slice(own, SliceUnits(scored()), listeners)
                 comparisons += (concluded := _conclude(name, findings, own.planned, own.verdict))
                 own.ranking = contest.ranking(concluded, own.planned)
@@ -249,7 +247,7 @@ class _ByValue(Generic[R]):
 
 
 def _read_slice(
-    own: Summariser[R], units: SliceUnits, listeners: Sequence[Callable[[R, Pair | None], None]]
+    own: Summariser[R], units: SliceUnits, listeners: Sequence[Listener[R]]
 ) -> tuple[dict[str, Metrics], list[Finding]]:
     """Each model's metrics, and what was found of each candidate. The listeners are given each model's rows."""
     baseline: R | None = None

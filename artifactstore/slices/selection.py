@@ -84,7 +84,7 @@ def cross(contexts: Iterable[Row], probes: Iterable[Row], work: Path) -> Iterato
         # Escaped, so that no two pairs of ids give the same id.
         prefix = context.id.replace("\\", "\\\\").replace("/", "\\/")
         for probe in rows_in(spool):
-            fields = _crossed(context, probe) | {
+            fields: dict[str, Any] = _crossed(context, probe) | {
                 "columns": context.columns | probe.columns,
                 "by": context.by | probe.by,
             }
