@@ -19,7 +19,7 @@ from artifactstore.store.volume import Volume
 from artifactstore.text import listed
 from manifests.digest import Digest, short
 from manifests.errors import BadInputError, GateError
-from manifests.spec import Model
+from manifests.spec import Model, Weights
 
 Matches = Callable[[str, Iterable[str]], bool]  # is given a model's or a slice's name in a spec, and its artifacts
 
@@ -58,7 +58,8 @@ def require_met_for(store: Volume, sealed: SealedResult, artifact: Artifact, ref
 
 
 def _is_as_stored(model: Model) -> bool:
-    return model.weights.scale is None
+    own = model.weights
+    return own == Weights(own.checkpoint, own.adapter, loader=own.loader)
 
 
 def _holds(store: Volume, artifact: Artifact, evaluated: Digest) -> bool:

@@ -182,7 +182,9 @@ def _lines(spec: Spec, result: Result, digest: Digest, date: str, sources: Mappi
     gates = {met: _gate(spec, result, met) for met in (True, False)}
     caveats = sum(caveat.weakens for caveat in caveats_of(spec, result))
     for each in result.comparisons:
-        baseline, candidate = (sources[name].name if name in sources else None for name in (each.baseline, each.candidate))
+        baseline, candidate = (
+            sources[name].name if name in sources else None for name in (each.baseline, each.candidate)
+        )
         yield Line(
             date=date,
             title=spec.title,

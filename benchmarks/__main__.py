@@ -20,6 +20,7 @@ NAMES = (
     "fleet",
     "hub",
     "commands",
+    "results",
     "gpu",
 )
 

@@ -139,7 +139,10 @@ def _show_artifact(app: App, store: Store, artifact: Artifact, ref: str, measuri
         fields.update(measured.lines())
     absent = ", only named here" if artifact.only_named else ""
     fields["size"] = f"{size(summary['size'])} in {count(summary['file_count'], 'file')}{absent}"
-    app.report(details, lambda: [*_aligned(fields.items()), "", *_history_lines(store, tags), *_file_lines(artifact.manifest.files)])
+    app.report(
+        details,
+        lambda: [*_aligned(fields.items()), "", *_history_lines(store, tags), *_file_lines(artifact.manifest.files)],
+    )
 
 
 def _history_lines(store: Store, tags: Sequence[Tag]) -> list[str]:

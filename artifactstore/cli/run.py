@@ -15,7 +15,7 @@ from artifactstore.cli.app import App, complete_spec, pass_app
 from artifactstore.cli.read import show_result
 from artifactstore.cli.render import is_terminal, paragraph, table
 from artifactstore.cli.summary import gate_words
-from artifactstore.text import day, count, duration
+from artifactstore.text import count, day, duration
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, NotApprovedError
 

@@ -25,7 +25,9 @@ from manifests.spec import SpecDocument
 MOST_SHOWN = 12
 
 
-def record_prepared(store: Volume, document: SpecDocument, recipe: Path, text: str, circumstances: Circumstances) -> SpecDocument | None:
+def record_prepared(
+    store: Volume, document: SpecDocument, recipe: Path, text: str, circumstances: Circumstances
+) -> SpecDocument | None:
     """Store a spec as the newest of its recipe. Returns the one that the recipe gave before, if any."""
     paths, recipe_id = SpecPaths(document.digest), fingerprint(ascii(str(recipe.resolve())))
     earlier = [(mark.number, spec, mark) for spec, mark in _all_marks(store) if mark.recipe == recipe_id]
