@@ -6,17 +6,20 @@ What passed is cached, and counts for as long as none of those files has been to
 """
 
 import logging
+import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import msgspec
 
 from artifactstore.approval.keys import PublicKey
 from artifactstore.approval.trust import Trust
 from artifactstore.caveats import caveats_of
+from artifactstore.machine import cores
 from artifactstore.results.find import read_result, untrusted_seal
 from artifactstore.results.gate import met_by
 from artifactstore.results.pulled import adopt_result, read_provenance
@@ -34,6 +37,8 @@ from manifests.run import GitState, ModelSource
 from manifests.spec import Model, Spec
 
 UNCHECKED = "unchecked"  # the gate of a result that failed those checks
+WORTH_FORKING = 1_000  # results that are not in the cache
+MOST_FORKS = 8
 
 _log = logging.getLogger(__name__)
 
@@ -56,8 +61,8 @@ class Line(msgspec.Struct, frozen=True, gc=False):
     baseline_source: str | None  # known only to the store that prepared the spec
     candidate_source: str | None
     evaluator: str
-    spec: str
-    result: str
+    spec: Digest
+    result: Digest
 
 
 class Standing(NamedTuple):
@@ -78,28 +83,21 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
 
 
 # Among the stamps, so that any sight of damage forgets it too. The key goes up when an entry would read otherwise.
-_OUTCOMES, _KEY = Cache(STAMPS.name, dict[str, Outcome]), "outcomes 1"
+_OUTCOMES, _KEY = Cache(STAMPS.name, dict[Digest, Outcome]), "outcomes 1"
 
 
 def outcomes(store: Volume, specs: Sequence[Digest]) -> dict[Digest, Outcome]:
     """Of those specs that have a result. One that fails a check is named in a warning, and left out."""
     is_worth_caching, began = len(specs) >= WORTH_FILES, time.time_ns()
-    known = (_OUTCOMES.recall(store, _KEY) if is_worth_caching else None) or {}
-    trust = cache(lambda: Trust(store))
-    is_trusted = cache(lambda runner: trust().ever_trusted(PublicKey(runner), "runner"))
-
-    def checked(spec: Digest) -> tuple[Digest, Outcome] | None:
-        outcome = known.get(spec)
-        if not (outcome and _is_untouched(store, outcome)):
-            outcome = _read(store, spec) if is_sealed(store, spec) else None
-        if outcome and not is_trusted(outcome.runner):
-            raise untrusted_seal(spec)
-        return (spec, outcome) if outcome else None
-
-    found = dict(records.read_each(specs, checked))
-    if is_worth_caching and any(each is not known.get(spec) for spec, each in found.items()):
-        _OUTCOMES.remember(store, {_KEY: {spec: each for spec, each in found.items() if _has_settled(each, began)}})
-    return found
+    cached = (_OUTCOMES.recall(store, _KEY) if is_worth_caching else None) or {}
+    kept = {spec: each for spec in specs if (each := cached.get(spec)) and _is_untouched(store, each)}
+    unread = records.read_each(specs, lambda spec: spec if spec not in kept and is_sealed(store, spec) else None)
+    new = _read_on_all_cores(store, unread) if len(unread) >= WORTH_FORKING else {}
+    new |= records.read_each([spec for spec in unread if spec not in new], lambda spec: (spec, _read(store, spec)))
+    if is_worth_caching and new:
+        settled = {spec: each for spec, each in new.items() if _has_settled(each, began)}
+        _OUTCOMES.remember(store, {_KEY: kept | settled})
+    return _by_trusted_runners(store, dict(sorted((kept | new).items())))
 
 
 def all_outcomes(store: Volume) -> list[Outcome]:
@@ -135,6 +133,47 @@ def standings(store: Volume, specs: Sequence[Digest]) -> dict[Digest, Standing]:
 
 def _if_pulled(store: Volume, spec: Digest) -> Digest | None:
     return spec if not is_sealed(store, spec) and pulled_for(store, spec, "result") else None
+
+
+def _by_trusted_runners(store: Volume, found: Mapping[Digest, Outcome]) -> dict[Digest, Outcome]:
+    trust = cache(lambda: Trust(store))
+    is_trusted = cache(lambda runner: trust().ever_trusted(PublicKey(runner), "runner"))
+
+    def checked(spec: Digest) -> tuple[Digest, Outcome]:
+        if not is_trusted(found[spec].runner):
+            raise untrusted_seal(spec)
+        return spec, found[spec]
+
+    return dict(records.read_each(found, checked))
+
+
+def _read_on_all_cores(store: Volume, specs: Sequence[Digest]) -> dict[Digest, Outcome]:
+    """Whatever this leaves out is read again by the caller, which says what is wrong with it."""
+    import multiprocessing
+
+    def read_share(share: Sequence[Digest], file: IO[bytes]) -> None:
+        logging.disable()
+        with suppress(BaseException):  # an interrupt is the parent's to report
+            file.write(msgspec.msgpack.encode(records.read_each(share, lambda spec: (spec, _read(store, spec)))))
+            file.flush()
+
+    found: dict[Digest, Outcome] = {}
+    if threading.active_count() > 1 or multiprocessing.current_process().daemon:  # neither can safely fork
+        return found
+    shares, fork = min(cores(), MOST_FORKS), multiprocessing.get_context("fork")
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(shares)]
+        readers = [
+            fork.Process(target=read_share, args=(specs[n::shares], files[n]), daemon=True) for n in range(shares)
+        ]
+        for reader in readers:
+            reader.start()
+        for reader, file in zip(readers, files, strict=True):
+            reader.join()
+            file.seek(0)
+            with suppress(msgspec.DecodeError):
+                found |= msgspec.msgpack.decode(file.read(), type=list[tuple[Digest, Outcome]])
+    return found
 
 
 def _is_untouched(store: Volume, outcome: Outcome) -> bool:

@@ -6,6 +6,7 @@ today, since one new field would then move every old digest.
 """
 
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -65,10 +66,15 @@ def decode(data: bytes, kind: type[T], where: object) -> T:
         raise IntegrityError(f"{where} is damaged: {error}", hint="Restore it from a good copy.") from None
 
 
+@cache
+def _newest_format(kind: type[Record]) -> int:
+    return int(next(field.default for field in msgspec.structs.fields(kind) if field.name == "format"))
+
+
 def require_known_format(parsed: Any, kind: type, where: object) -> None:
     found = parsed.get("format") if isinstance(parsed, dict) else None
     if type(found) is int and isinstance(kind, type) and issubclass(kind, Record):
-        known = next(field.default for field in msgspec.structs.fields(kind) if field.name == "format")
+        known = _newest_format(kind)
         if found > known:
             raise NewerFormatError(
                 f"{where} is from a newer artstore: it is in format {found}, and this one reads up to {known}",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from artifactstore.approval.keys import PublicKey, SigningKey
@@ -23,6 +24,8 @@ from manifests.codec import encode
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError, IntegrityError
 
+_parsed = lru_cache(PublicKey.parse)  # a listing meets the same few keys thousands of times
+
 
 def sign(key: SigningKey, predicate_type: str, subjects: Sequence[Resource], predicate: Any) -> Envelope:
     payload = encode(Statement(tuple(subjects), predicate_type, predicate))
@@ -34,7 +37,7 @@ def require_signed_by(envelope: Envelope, claimed_key: str, what: str) -> Public
     """Check the signature against the key that the statement itself names. Whether to trust it is another matter."""
     mismatch = IntegrityError(f"The signature on {what} does not match", hint="It was changed after it was signed.")
     try:
-        key = PublicKey.parse(claimed_key)
+        key = _parsed(claimed_key)
     except BadInputError:
         raise mismatch from None
     (signature,) = envelope.signatures

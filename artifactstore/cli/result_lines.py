@@ -35,7 +35,7 @@ def as_csv(lines: Sequence["Line"]) -> bytes:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(CSV_COLUMNS)
     for line in lines:
-        own = dict(zip(("ci95_low", "ci95_high"), line.ci95 or (None, None), strict=True))
+        own: dict[str, object] = dict(zip(("ci95_low", "ci95_high"), line.ci95 or (None, None), strict=True))
         own |= {"date": _as_date(line.date), "best": int(line.best)}
         writer.writerow(own[name] if name in own else _as_text(getattr(line, name)) for name in CSV_COLUMNS)
     return codecs.BOM_UTF8 + text.getvalue().encode()

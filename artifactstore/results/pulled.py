@@ -32,7 +32,7 @@ def pulled_record(spec: Digest, signed: SignedProvenance | SignedCell) -> dict[s
 def read_envelope(store: Volume, path: str) -> Envelope:
     envelope = records.require(store, path, Envelope)
     # Base64 has spare bits, whose change no signature would show.
-    if records.read(store, path, dict) != msgspec.json.decode(encode(envelope)):
+    if records.read(store, path, dict) != msgspec.json.decode(msgspec.json.encode(envelope)):
         raise damaged(store.path(path), "is not as it was written")
     return envelope
 
