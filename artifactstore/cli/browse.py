@@ -62,12 +62,12 @@ def ls_command(app: App, kind: Any, name: str | None) -> None:
 def _ls_lines(listing: dict[str, Any]) -> Iterator[str]:
     if listing["artifacts"]:
         rows = map(_artifact_row, listing["artifacts"])
-        yield from table(("DIGEST", "NAMES", "KIND", "ADDED", "FILES", "SIZE", "ABOUT"), rows, right=("FILES", "SIZE"))
+        yield from table(("DIGEST", "NAMES", "KIND", "FILES", "SIZE", "ADDED", "ABOUT"), rows, right=("FILES", "SIZE"))
     if listing["artifacts"] and listing["specs"]:
         yield ""
     if listing["specs"]:
         rows = map(_spec_row, listing["specs"])
-        header = ("SPEC", "DATE", "EVALUATOR", "MODELS", "SLICES", "RESULT", "GATE", "TITLE")
+        header = ("SPEC", "EVALUATOR", "MODELS", "SLICES", "RESULT", "GATE", "DATE", "TITLE")
         yield from table(header, rows, right=("MODELS", "SLICES"))
 
 
@@ -79,14 +79,14 @@ def _place(artifact: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _artifact_row(artifact: dict[str, Any]) -> tuple[object, ...]:
-    figures = day(artifact["added"]), f"{artifact['file_count']:,}", size(artifact["size"])
+    figures = f"{artifact['file_count']:,}", size(artifact["size"]), day(artifact["added"])
     return short(artifact["digest"]), ", ".join(artifact["names"]), artifact["kind"], *figures, gist(artifact)
 
 
 def _spec_row(spec: SpecSummary) -> tuple[object, ...]:
     result = short(spec.result) if spec.result else "none yet"
     work = spec.evaluator, len(spec.models), len(spec.slices)
-    return short(spec.digest), day(spec.date), *work, result, gate_words(spec.gate), spec.title
+    return short(spec.digest), *work, result, gate_words(spec.gate), day(spec.date), spec.title
 
 
 @click.command("show")

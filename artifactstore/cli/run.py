@@ -294,11 +294,11 @@ def _report(app: App, found: Sequence["Status"], one: bool) -> None:
 
 def _overview(found: Sequence["Status"]) -> list[str]:
     def row(each: "Status") -> tuple[str, ...]:
-        progress = each.state, gate_words(each.gate), _chunks(each), duration(each.budget_left)
-        return short(each.spec), day(each.date), *progress, each.evaluator, each.recipe or "", each.title
+        work = each.state, _chunks(each), duration(each.budget_left), each.evaluator, each.recipe or ""
+        return short(each.spec), *work, gate_words(each.gate), day(each.date), each.title
 
     rows = map(row, sorted(found, key=lambda each: (each.state == "finished", each.date or "", each.recipe or "")))
-    header = ["SPEC", "DATE", "STATE", "GATE", "CHUNKS", "BUDGET LEFT", "EVALUATOR", "RECIPE", "TITLE"]
+    header = ["SPEC", "STATE", "CHUNKS", "BUDGET LEFT", "EVALUATOR", "RECIPE", "GATE", "DATE", "TITLE"]
     return table(header, rows) if found else []
 
 

@@ -21,7 +21,7 @@ from tests.support.harms import change_digit, rewrite
 from tests.support.keys import key_at
 from tests.support.many_results import fill_results
 from tests.support.stored import blob_path
-from tests.support.weights import write_checkpoint
+from tests.support.weights import write_adapter, write_checkpoint
 
 TITLES = [f"Question {number}" for number in range(WORTH_FILES)]
 
@@ -177,6 +177,7 @@ def test_a_sweep_is_listed_and_only_the_version_that_met_its_gate_is_tagged_for_
 
 
 def test_a_gate_that_was_met_with_other_settings_is_no_reason(lab, judged):
-    judged({"max_delta_score": 1e9}, 'terse = { source = "store:run", system = "Be brief." }')
+    lab.store.add(write_adapter("lora"), name="lora")
+    judged({"max_delta_score": 1e9}, 'half = { base = "baseline", adapter = "store:lora", scale = 0.5 }')
 
-    assert "with other settings" in run("tag", "run", "best", "--because", "spec.json").error
+    assert "with other settings" in run("tag", "lora", "best", "--because", "spec.json").error
