@@ -182,6 +182,8 @@ class Store:
         It shows what would be signed and asks, unless `yes`. `confirm` does both in its place, as for `approve`.
         """
         from artifactstore.recipes.compare import Arguments, prepare_comparison, require_present
+        from artifactstore.runs.devices import DeviceRequest
+        from artifactstore.runs.head_start import head_start
 
         asked = Arguments(
             (baseline, *candidates), data, task, evaluator, tokenizer, params, set, gate, budget, title, keys
@@ -191,8 +193,9 @@ class Store:
 
             require_replaceable(Path(report))
         require_present(self._folder.if_any(), asked, Path(save) if save else None)
-        prepared = prepare_comparison(self._folder.open(create=True), asked, Path(save) if save else None)
-        sealed = self._approve_and_eval(prepared, yes=yes, confirm=confirm, key=key, devices=devices, jobs=jobs)
+        with head_start(DeviceRequest(devices, jobs)) as start:
+            prepared = prepare_comparison(self._folder.open(create=True), asked, Path(save) if save else None, start)
+            sealed = self._approve_and_eval(prepared, yes=yes, confirm=confirm, key=key, devices=devices, jobs=jobs)
         if report:
             self.report(prepared.document).save(report)
         return sealed

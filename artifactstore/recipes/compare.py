@@ -5,7 +5,7 @@ This only finds and names things. The recipe's own reader judges every key, so `
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,8 +16,9 @@ from artifactstore.in_memory import InMemory, each_source, in_memory, is_written
 from artifactstore.models.lineage import Ancestry, has_weights_of
 from artifactstore.models.recipe import ModelRecipe
 from artifactstore.models.standard import Standardiser, find_adapter, find_checkpoint
-from artifactstore.recipes.prepare import BASELINE, PreparedSpec, prepare
+from artifactstore.recipes.prepare import BASELINE, BoundInputs, PreparedSpec, prepare
 from artifactstore.recipes.recipe import read_recipe
+from artifactstore.recipes.repeats import Repeat
 from artifactstore.recipes.saving import require_savable, save_recipe
 from artifactstore.sources import Source
 from artifactstore.store import names
@@ -25,6 +26,7 @@ from artifactstore.store.refs import resolve
 from artifactstore.store.volume import Volume
 from manifests.digest import PREFIX, Digest, short
 from manifests.errors import BadInputError, about
+from manifests.spec import SpecDocument
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w.*", re.ASCII)
 _SOURCE_KEYS = ("source", "adapter", "base", "tokenizer", "config")
@@ -57,13 +59,24 @@ def require_present(store: Volume | None, asked: Arguments, save: Path | None) -
     _models(store, asked)
 
 
-def prepare_comparison(store: Volume, asked: Arguments, save: Path | None) -> PreparedSpec:
+def prepare_comparison(
+    store: Volume, asked: Arguments, save: Path | None, head_start: Callable[[], None]
+) -> PreparedSpec:
+    """`head_start` is called once it is likely that a process with torch will be needed."""
+
+    def before_plan(inputs: BoundInputs) -> SpecDocument | None:
+        finished = repeat.finished_spec(inputs)
+        if not finished and "torch" in inputs.evaluator.libraries:
+            head_start()
+        return finished
+
     with in_memory(store) as memory:
-        recipe = _recipe(store, memory, asked)
+        repeat = Repeat(store, recipe := _recipe(store, memory, asked))
         if save and memory.labels:
             hint = "Store them with `Store.slice` and give what that returns, or do not save."
             raise BadInputError("A saved recipe cannot name rows that are only in memory", hint)
-        prepared = prepare(store, read_recipe(recipe))
+        prepared = prepare(store, read_recipe(recipe), before_plan)
+    repeat.remember(prepared.document.digest)
     if save:
         save_recipe(save, recipe)
     return prepared

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -39,25 +39,30 @@ class PreparedSpec:
     first_row: Sequence[str] = ()  # lines that show it as a model reads it. They are no part of the spec
 
 
-def prepare(store: Volume, recipe: Recipe) -> PreparedSpec:
-    if recipe.source.file is None:
-        return _prepare_without_file(store, recipe)
-    file = _spec_file(recipe.source.file)
+@dataclass(frozen=True)
+class BoundInputs:
+    """All that is known of a recipe before its evaluator plans."""
+
+    evaluator: EvaluatorSource
+    models: Sequence[Model]
+    slices: Sequence[Slice]
+    caveats: Sequence[str]
+
+
+BeforePlan = Callable[[BoundInputs], SpecDocument | None]  # it may know the spec, and then nothing is planned
+
+
+def prepare(store: Volume, recipe: Recipe, before_plan: BeforePlan = lambda inputs: None) -> PreparedSpec:
+    file = _spec_file(recipe.source.file) if recipe.source.file else None
     with store.writing():
-        spec, first_row = _make_spec(store, recipe)
-        document = SpecDocument.from_canonical(encode(spec), file)
+        document, first_row = _make_spec(store, recipe, before_plan)
+        if not (file and recipe.source.file):
+            record_without_file(store, document)
+            return PreparedSpec(document, None, None, first_row)
         previous = record_prepared(store, document, recipe.source.file, recipe.source.text)
     _require_replaceable(file)  # again, since storing the inputs can take hours
     write_whole(file, json.dumps(json.loads(document.data), indent=2).encode() + b"\n")
     return PreparedSpec(document, file, differences(previous, document) if previous else None, first_row)
-
-
-def _prepare_without_file(store: Volume, recipe: Recipe) -> PreparedSpec:
-    with store.writing():
-        spec, first_row = _make_spec(store, recipe)
-        document = SpecDocument.from_canonical(encode(spec), "The spec")
-        record_without_file(store, document)
-    return PreparedSpec(document, None, None, first_row)
 
 
 def _spec_file(recipe: Path) -> Path:
@@ -74,7 +79,7 @@ def _require_replaceable(file: Path) -> None:
         raise BadInputError(f"{file} is in the way, and is not one of artstore's specs", "Move it first.") from None
 
 
-def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
+def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[SpecDocument, list[str]]:
     evaluator, source = _evaluator(recipe)
     params = recipe.source.convert(recipe.params, evaluator.Params, "params")
     encode([params, recipe.gate])  # refuses nan and huge integers before any work is done
@@ -83,7 +88,10 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
     bound = bind_models(store, recipe.models, recipe.folder, evidence, getattr(params, "dtype", None))
     models = _baseline_first(bound.models)
     source = with_libraries_of(source, {model.weights.loader.source for model in models if model.weights.loader})
-    plan, slices, first_row = _plan(store, recipe, evaluator, params, models, bound.given_tokenizer)
+    slices = _bind_slices(store, recipe, params, models)
+    if known := before_plan(BoundInputs(source, models, slices, bound.caveats)):
+        return known, []
+    plan, slices, first_row = _plan(store, recipe, evaluator, params, models, slices, bound.given_tokenizer)
     _check_gate(recipe, plan.gateable)
     if recipe.limits.max_dropped >= len(plan.cells):
         problem = f"would let all {len(plan.cells)} cells be dropped"
@@ -105,7 +113,7 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
         cell_keys=_cell_keys(source, plan, models),
         title=recipe.title,
     )
-    return spec, first_row
+    return SpecDocument.from_canonical(encode(spec), "The spec"), first_row
 
 
 def _evaluator(recipe: Recipe) -> tuple[Evaluator, EvaluatorSource]:
@@ -148,19 +156,23 @@ def _baseline_first(models: Sequence[Model]) -> list[Model]:
     return sorted(models, key=lambda model: model.name.lower() != BASELINE)
 
 
+def _bind_slices(store: Volume, recipe: Recipe, params: BaseParams, models: Sequence[Model]) -> list[Slice]:
+    training = sorted({digest for model in models for digest in model.trained_on})
+    return [
+        bind_slice(store, name, options, recipe.folder, keep=_named_columns(params), training=training)
+        for name, options in recipe.slices.items()
+    ]
+
+
 def _plan(
     store: Volume,
     recipe: Recipe,
     evaluator: Evaluator,
     params: BaseParams,
     models: Sequence[Model],
+    slices: list[Slice],
     given_tokenizer: Container[str],
 ) -> tuple[Plan, list[Slice], list[str]]:
-    training = sorted({digest for model in models for digest in model.trained_on})
-    slices = [
-        bind_slice(store, name, options, recipe.folder, keep=_named_columns(params), training=training)
-        for name, options in recipe.slices.items()
-    ]
     with InputFiles(store, quick=True) as files:
         loadable = [replace(each, given_tokenizer=each.name in given_tokenizer) for each in files.model_files(models)]
         while True:

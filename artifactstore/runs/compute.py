@@ -26,6 +26,7 @@ from artifactstore.plugin import Chunk, Finished, Summary
 from artifactstore.runs.devices import fault_in
 from artifactstore.runs.draft import DamagedChunkError, draft_result
 from artifactstore.runs.environment import require_environment
+from artifactstore.runs.head_start import EARLY, import_and_wait
 from artifactstore.runs.keeper import die_with_parent
 from artifactstore.runs.ledger import SUMMARY, RunLedger, Task, open_ledger, process_identity
 from artifactstore.runs.messages import Aborted, Advanced, FailedOnGpu, LaunchArgs, Saved, Working, send
@@ -184,6 +185,8 @@ def _work(args: LaunchArgs, events: int) -> int:
 def _main(argument: str, events: str) -> NoReturn:
     die_with_parent()
     gc.set_threshold(1_000_000)  # more than torch's modules make as they load; searching them takes a third of that
+    if argument.startswith(EARLY):
+        argument = import_and_wait(int(argument.removeprefix(EARLY)))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     try:

@@ -70,7 +70,7 @@ def choose_devices(request: DeviceRequest, spec: Spec) -> list[Device]:
     if request.jobs and limits.needs_gpu:
         raise BadInputError("The spec needs a GPU, and --jobs runs on the CPU", hint="Use --devices instead.")
     insists = limits.needs_gpu or request.gpus is not None
-    if request.jobs or not (insists or (spec.can_use_gpu and _has_signs_of_a_gpu())):
+    if request.jobs or not (insists or (spec.can_use_gpu and has_signs_of_a_gpu())):
         return _cpu_jobs(request.jobs or 1, spec)
     visible = _try_gpus()
     if not visible and not insists:
@@ -96,7 +96,7 @@ def fault_of(device: Device) -> str | None:
     return next((gpu.fault for gpu in _try_gpus(device.gpus) if gpu.fault), None)
 
 
-def _has_signs_of_a_gpu() -> bool:
+def has_signs_of_a_gpu() -> bool:
     """Spares a machine that has none the seconds that torch takes to load."""
     named = [os.environ[variable] for variable in _VISIBLE if variable in os.environ]
     if named:
@@ -154,8 +154,11 @@ def _cpu_jobs(jobs: int, spec: Spec) -> list[Device]:
     kind = [platform.machine()]
     if spec.params.get("dtype", "float32") != "float32":  # processors round half precision in ways of their own
         kind += half_precision_units()
-    variables = {"CUDA_VISIBLE_DEVICES": ""} | _threads(jobs)
-    return [Device("cpu", f"cpu ({', '.join(kind)})", available_memory() // jobs, variables)] * jobs
+    return [Device("cpu", f"cpu ({', '.join(kind)})", available_memory() // jobs, cpu_variables(jobs))] * jobs
+
+
+def cpu_variables(jobs: int) -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": ""} | _threads(jobs)
 
 
 def _threads(evaluators: int) -> dict[str, str]:

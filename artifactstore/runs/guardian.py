@@ -23,6 +23,7 @@ from typing import BinaryIO
 from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.approval.keys import PublicKey
 from artifactstore.runs import keeper
+from artifactstore.runs.head_start import EARLY, LONGEST_WAIT, launch_line, read_line
 from artifactstore.runs.ledger import Attempts, Budget, Failures, is_cancelled
 from artifactstore.runs.messages import (
     Aborted,
@@ -34,6 +35,7 @@ from artifactstore.runs.messages import (
     LaunchArgs,
     Saved,
     Working,
+    command,
     send,
 )
 from artifactstore.text import duration
@@ -133,9 +135,34 @@ class _PaidTime:
         return (min(time.monotonic(), self.ended, self.until) - self.began) * self._devices
 
 
+class _EarlyEvaluator:
+    """An evaluator's process with a head start, under its keeper. It does nothing but import until it is launched."""
+
+    def __init__(self) -> None:
+        keeper.adopt_orphans()
+        theirs, self._pipe = os.pipe()
+        with open(os.devnull, "wb") as no_log:
+            early = command("compute", f"{EARLY}{theirs}")
+            self._process, self._events = start_keeper(early, time.monotonic() + LONGEST_WAIT, no_log, theirs)
+        os.close(theirs)
+
+    def launch(
+        self, args: LaunchArgs, deadline: float, log: BinaryIO
+    ) -> tuple[subprocess.Popen[bytes], EventReader] | None:
+        """As `start_keeper`. None if it has ended meanwhile."""
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"%f\n" % deadline)  # first, so that it never works without one
+            os.write(self._pipe, launch_line(args, log.name))
+            return self._process, self._events
+        return None
+
+
 class Guardian:
-    def __init__(self, args: LaunchArgs, approved: ApprovedSpec, outbox: _Outbox) -> None:
-        self._args, self._approved, self._outbox = args, approved, outbox
+    def __init__(
+        self, args: LaunchArgs, approved: ApprovedSpec, outbox: _Outbox, early: _EarlyEvaluator | None = None
+    ) -> None:
+        self._args, self._approved, self._outbox, self._early = args, approved, outbox, early
         self._attempts, self._budget = Attempts(approved.store, approved.paths), Budget(approved)
         self._time = _PaidTime(self._budget, args)
         self._buyer = _DiskTask(lambda: self._time.buy_until(time.monotonic() + self._time.lead))
@@ -163,7 +190,8 @@ class Guardian:
         flusher = _DiskTask(lambda: self._flush(beat), CHECK_INTERVAL)
         keeper.adopt_orphans()
         self._time.began = self._heard_parent = self._heard_evaluator = time.monotonic()
-        process, events = start_keeper(self._args.command("compute"), self._keeper_deadline(), log)
+        launched = self._early and self._early.launch(self._args, self._keeper_deadline(), log)
+        process, events = launched or start_keeper(self._args.command("compute"), self._keeper_deadline(), log)
         try:
             while process.poll() is None and time.monotonic() < min(self._kill_at, self._runs_until()):
                 self._listen(events)
@@ -292,7 +320,9 @@ class Guardian:
         return self._approved.store.open_log(self._attempts.file(self._args.attempt, name))
 
 
-def start_keeper(command: list[str], deadline: float, log: BinaryIO) -> tuple[subprocess.Popen[bytes], EventReader]:
+def start_keeper(
+    command: list[str], deadline: float, log: BinaryIO, *pipes: int
+) -> tuple[subprocess.Popen[bytes], EventReader]:
     """Run evaluator code offline and without secrets, until the deadline passes or this process goes."""
     readable, writable = os.pipe()
     process = subprocess.Popen(
@@ -300,7 +330,7 @@ def start_keeper(command: list[str], deadline: float, log: BinaryIO) -> tuple[su
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
-        pass_fds=[writable],
+        pass_fds=[writable, *pipes],
         env={name: value for name, value in os.environ.items() if name not in _SECRETS} | _OFFLINE,
         start_new_session=True,
     )
@@ -311,9 +341,13 @@ def start_keeper(command: list[str], deadline: float, log: BinaryIO) -> tuple[su
 
 
 def _main(argument: str) -> None:
+    early = _EarlyEvaluator() if argument == EARLY else None
+    if early and not (argument := read_line(sys.stdin.fileno())):
+        keeper.kill_descendants()
+        return
     args, outbox = LaunchArgs.parse(argument), _Outbox()
     try:
-        outbox.put(Ended(Guardian(args, args.approved(), outbox).run()))
+        outbox.put(Ended(Guardian(args, args.approved(), outbox, early).run()))
     except (ArtstoreError, OSError) as error:
         outbox.put(Aborted.of(error))
     outbox.close()

@@ -66,7 +66,8 @@ def _keep(evaluator: subprocess.Popen[bytes], deadline: float) -> int:
 
 def _main(deadline: str, events: str, *command: str) -> int:
     adopt_orphans()
-    evaluator = subprocess.Popen([*command, events], stdin=subprocess.DEVNULL, pass_fds=[int(events)])
+    # It inherits only the pipes that the guardian passed on for it.
+    evaluator = subprocess.Popen([*command, events], stdin=subprocess.DEVNULL, close_fds=False)
     for forwarded in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(forwarded, lambda number, frame: evaluator.send_signal(number))
     try:

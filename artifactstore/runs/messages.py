@@ -15,6 +15,11 @@ from manifests.errors import ArtstoreError, NotApprovedError
 from manifests.run import Failure, Outcome
 
 
+def command(module: str, argument: str) -> list[str]:
+    # -P: an `evaluators` or `manifests` folder in the working directory is neither imported nor run.
+    return [sys.executable, "-P", "-m", f"artifactstore.runs.{module}", argument]
+
+
 class LaunchArgs(msgspec.Struct, frozen=True):
     store: str
     spec: Digest
@@ -24,9 +29,12 @@ class LaunchArgs(msgspec.Struct, frozen=True):
     device: str
     gpus: int
 
+    @property
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
     def command(self, module: str) -> list[str]:
-        # -P: an `evaluators` or `manifests` folder in the working directory is neither imported nor run.
-        return [sys.executable, "-P", "-m", f"artifactstore.runs.{module}", msgspec.json.encode(self).decode()]
+        return command(module, self.text)
 
     @classmethod
     def parse(cls, argument: str) -> Self:

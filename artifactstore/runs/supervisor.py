@@ -23,6 +23,7 @@ from artifactstore.results.pulled import adopt_pulled
 from artifactstore.runs.devices import Device, DeviceRequest, choose_devices, fault_of
 from artifactstore.runs.environment import join
 from artifactstore.runs.guardian import GRACE
+from artifactstore.runs.head_start import start_guardian
 from artifactstore.runs.ledger import Budget, RunLedger, RunState, is_cancelled, new_attempt_id, resume
 from artifactstore.runs.messages import Aborted, Advanced, Ended, EventReader, FailedOnGpu, LaunchArgs, Saved
 from artifactstore.runs.seal import seal
@@ -137,13 +138,7 @@ class GuardianPool:
             device=device.label,
             gpus=len(device.gpus),
         )
-        process = subprocess.Popen(
-            args.command("guardian"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | device.variables,
-            start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops the rest in order
-        )
+        process = start_guardian(args, device.variables)
         assert process.stdin and process.stdout
         os.set_blocking(process.stdin.fileno(), False)
         self.guardians.append(GuardianProcess(args.attempt, device, process, EventReader(process.stdout.fileno())))
