@@ -348,6 +348,12 @@ class Store:
         """Copy an artifact's files, or those of a spec's result, into the new or empty folder `dest`."""
         return self.files(ref).artifact.get(dest)
 
+    def folder(self, ref: str) -> Path:
+        """A checked folder of an artifact's files to load from, with no copy. It lasts until this process ends."""
+        from artifactstore.store.links import linked_until_exit
+
+        return linked_until_exit(self._volume, self.files(ref).artifact.digest)
+
     def measure(
         self,
         ref: str,
@@ -603,7 +609,13 @@ class Store:
     def _with_caveats(self, sealed: SealedResult) -> SealedResult:
         from artifactstore.caveats import caveats_of
 
-        return replace(sealed, caveats=caveats_of(self.spec(sealed.result.spec).spec, sealed.result))
+        def html() -> str:
+            from artifactstore.report.notebook import result_html
+
+            return result_html(spec, sealed.result)
+
+        spec = self.spec(sealed.result.spec).spec
+        return replace(sealed, caveats=caveats_of(spec, sealed.result), _repr_html_=html)
 
     def audit(self, ref: SpecRef, trust: Sequence[Path | str] = ()) -> Audit:
         """Check a result's chain offline. Public keys in `trust`, as files or lines, replace this store's own."""

@@ -36,4 +36,4 @@ def _answer(question: str) -> str:
     if in_notebook() or is_terminal(sys.stdin):
         with suppress(NotImplementedError, EOFError):  # the first from a notebook that is run unattended
             return input(question)
-    raise BadInputError("There is nobody to ask, so nothing was approved: to sign unasked, pass yes=True")
+    raise BadInputError("There is nobody to ask, so nothing was approved without yes=True", "Pass it to sign unasked.")

@@ -9,8 +9,9 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
-from artifactstore.api import Store
+from artifactstore.api import InMemory, Store
 from artifactstore.checkpoints.files import select_model
+from artifactstore.in_memory import each_source, in_memory
 from artifactstore.models.lineage import training_slice
 from artifactstore.models.standard import find_checkpoint
 from artifactstore.privacy import has_path
@@ -27,15 +28,16 @@ _log = logging.getLogger(__name__)
 class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
     """Stores each checkpoint or adapter that the Trainer saves as the next version of `name`, without optimizer state.
 
-    `trained_on` and `base` are sources as a recipe writes them, and become each version's parents. `recipe` is prepared
-    after each save. With `max_epochs`, a run that would pass over its data more often is refused before it starts.
+    `trained_on` and `base` are sources as a recipe writes them, and become each version's parents. `trained_on` may
+    also be rows in memory, such as the Trainer's own `Dataset`. `recipe` is prepared after each save. With
+    `max_epochs`, a run that would pass over its data more often is refused before it starts.
     """
 
     def __init__(
         self,
         name: str,
         *,
-        trained_on: str | Sequence[str],
+        trained_on: str | Sequence[str] | InMemory,
         base: str | None = None,
         recipe: Path | str | None = None,
         max_epochs: float | None = None,
@@ -45,7 +47,7 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
         if recipe is not None and not Path(recipe).is_file():
             raise BadInputError(f"There is no recipe at {recipe}", hint="`artstore init` writes one.")
         self._name = name
-        self._trained_on = [trained_on] if isinstance(trained_on, str) else list(trained_on)
+        self._trained_on = each_source(trained_on)
         self._base = base
         self._recipe = recipe
         self._max_epochs = max_epochs
@@ -62,7 +64,9 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
             return
         self._store = self._given_store or Store()
         self._volume = Volume(self._store.root)
-        slices = [self._store.resolve(training_slice(self._volume, source, Path())) for source in self._trained_on]
+        with in_memory(self._volume) as memory:
+            sources = [memory.rows(each, "`trained_on`") for each in self._trained_on]
+            slices = [self._store.resolve(training_slice(self._volume, source, Path())) for source in sources]
         if not sized:
             rows = sum(each.facts["rows"] for each in slices)
             batch = args.train_batch_size * args.world_size

@@ -15,6 +15,10 @@ class ArtstoreError(Exception):
         self.message = message
         self.hint = hint
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
+        return [f"{type(self).__name__}: {self.message}", *([f"hint: {self.hint}"] if self.hint else [])]
+
 
 class StoreBusyError(ArtstoreError):
     """Another process got in the way of a write. The same command may well succeed later."""

@@ -11,6 +11,7 @@ from manifests.run import Environment
 from manifests.spec import Rule
 
 RESULT_FILE = "result.json"
+ROWS_PARQUET = "rows.parquet"
 SIGNIFICANCE = 0.05
 
 Interval = tuple[float, float]

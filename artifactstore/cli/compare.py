@@ -79,6 +79,7 @@ _FILE = click.Path(path_type=Path)
 @click.option("--data", multiple=True, metavar="FILE", help="Rows to compare on. Each is one slice.")
 @click.option("--task", multiple=True, metavar="NAME", help="A task of lm-eval. Each is one slice.")
 @click.option("--evaluator", metavar="NAME", help="[default: choice if the columns are its own, else matched-nll]")
+@click.option("--by", multiple=True, metavar="COLUMN", help="Also give the figures for each of its values.")
 @click.option("--param", "params", metavar="KEY=VALUE", help="A parameter of the evaluator.", **_PAIRS)
 @click.option("--set", "settings", metavar="MODEL.KEY=VALUE", help="A new MODEL is the baseline with it.", **_PAIRS)
 @click.option("--gate", metavar="[SLICE.]RULE=LIMIT", help="Exit 5 unless it is met, as max_delta_nll=0.", **_PAIRS)
@@ -109,7 +110,7 @@ def compare_command(
 
     if options["devices"] and options["jobs"]:
         raise click.UsageError("--devices is for GPUs and --jobs for the CPU; give one of them")
-    keys = _row_keys({name: options.pop(name) for name in _ROW_FLAGS})
+    keys = _row_keys({name: options.pop(name) for name in _ROW_FLAGS}) | {"by": options.pop("by") or None}
     try:
         sealed = app.store.compare(
             baseline, *candidates, set=settings, key=app.key_path, confirm=confirm, **options, **keys

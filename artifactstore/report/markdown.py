@@ -22,6 +22,15 @@ def markdown_of(spec: Spec, result: Result, audit: Audit) -> str:
 
 
 def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
+    yield from findings_of(spec, result)
+    yield (
+        f"{_paragraph(contents.subtitle(spec))}. {contents.qualified('Audit passed', spec, result)}: "
+        f"the run was {contents.audit_outcome(audit)}. Spec `{audit.spec}`, result `{audit.result}`."
+    )
+
+
+def findings_of(spec: Spec, result: Result) -> Iterator[str]:
+    """The blocks that say nothing of the audit."""
     yield f"### {_inline(contents.title(spec, result))}"
     yield from map(_paragraph, contents.verdicts(result))
     for check in result.gate:
@@ -37,10 +46,6 @@ def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
             yield _paragraph(table.note)
     if result.what_was_checked:
         yield _paragraph(result.what_was_checked)
-    yield (
-        f"{_paragraph(contents.subtitle(spec))}. {contents.qualified('Audit passed', spec, result)}: "
-        f"the run was {contents.audit_outcome(audit)}. Spec `{audit.spec}`, result `{audit.result}`."
-    )
 
 
 def _line(cells: Sequence[str]) -> str:

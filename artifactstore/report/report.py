@@ -8,20 +8,25 @@ that began as a report is as safe as any other file.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from artifactstore.audit import Audit
 from artifactstore.outputs import is_unedited, write_marked
 from artifactstore.report.excerpts import Excerpt, read_excerpts
 from artifactstore.report.markdown import markdown_of
+from artifactstore.report.notebook import framed
 from artifactstore.report.withheld import shown_audit, shown_result, shown_spec
-from artifactstore.results.find import read_result
+from artifactstore.results.find import read_result, rows_of
 from artifactstore.results.row_text import has_private_labels
-from artifactstore.store.artifacts import load_artifact
+from artifactstore.store.artifacts import Artifact, load_artifact
 from artifactstore.store.specs import load_spec
 from artifactstore.store.volume import Volume
 from manifests.errors import BadInputError
 from manifests.result import Result
 from manifests.spec import Spec
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _MARK = "<!-- artstore report {} -->\n"
 
@@ -32,6 +37,14 @@ class Report:
     result: Result
     audit: Audit
     excerpts: Mapping[tuple[str, int], Excerpt] | None  # by slice and row; None when labels are left out
+    artifact: Artifact
+
+    @property
+    def rows(self) -> "pa.Table":
+        return rows_of(self.artifact)
+
+    def _repr_html_(self) -> str:
+        return framed(self.html())
 
     def html(self) -> str:
         """A whole page, which loads nothing and runs nothing."""
@@ -59,7 +72,7 @@ def make_report(store: Volume, audit: Audit, *, text: bool | None) -> Report:
     labels = not has_private_labels(store, spec, sealed, artifact) if text is None else text
     result = shown_result(store, spec, sealed, labels=labels)
     excerpts = read_excerpts(store, spec, result, quote=bool(text)) if labels else None
-    return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts)
+    return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts, artifact)
 
 
 def require_replaceable(file: Path) -> None:

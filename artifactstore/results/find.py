@@ -5,9 +5,10 @@ store's own only once it is adopted. Naming a result's own digest gives its file
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from artifactstore.approval.trust import Trust
 from artifactstore.results.pulled import adopt_pulled, read_provenance
@@ -27,8 +28,11 @@ from artifactstore.store.volume import Volume
 from manifests.codec import decode
 from manifests.digest import Digest, short
 from manifests.errors import UNREADABLE, ArtstoreError, BadInputError, GateError, IntegrityError, NotApprovedError
-from manifests.result import RESULT_FILE, Caveat, Result
+from manifests.result import RESULT_FILE, ROWS_PARQUET, Caveat, Result
 from manifests.spec import Spec
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class SealedResult:
     result: Result
     caveats: tuple[Caveat, ...] = ()  # the API fills these in
     stale: str | None = None  # says that the recipe has changed since, where that was looked at
+    _repr_html_: Callable[[], str | None] = field(default=lambda: None, compare=False)  # for a notebook
+
+    def __repr__(self) -> str:
+        return f"<Result {short(self.artifact.digest)} of spec {short(self.result.spec)}>"
+
+    @property
+    def rows(self) -> "pa.Table":
+        return rows_of(self.artifact)
 
     def to_json(self) -> dict[str, Any]:
         return {"spec": self.result.spec, "result": self.artifact.digest} | self.result.to_json()
@@ -110,6 +122,14 @@ def read_result(artifact: Artifact) -> Result:
         raise IntegrityError(f"The result {short(artifact.digest)} has no {RESULT_FILE}")
     with artifact.open(RESULT_FILE) as file:
         return decode(file.read(), Result, f"The {RESULT_FILE} of {short(artifact.digest)}")
+
+
+def rows_of(result: Artifact) -> "pa.Table":
+    """The figures of each model on each row."""
+    import pyarrow.parquet as pq
+
+    with result.open(ROWS_PARQUET) as file:
+        return pq.read_table(file)
 
 
 def specs_behind(store: Volume, digest: Digest) -> list[Spec]:

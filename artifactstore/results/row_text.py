@@ -20,13 +20,12 @@ from artifactstore.store.specs import is_spec, load_spec
 from artifactstore.store.volume import Volume
 from manifests.digest import Digest
 from manifests.errors import BadInputError
-from manifests.result import Result
+from manifests.result import ROWS_PARQUET, Result
 from manifests.rows import ROWS_FILE, Row
 from manifests.spec import Spec
 
 QUOTES_A_ROW = "Its message may quote a row, and is only in the log."
 
-_ROWS_PARQUET = "rows.parquet"
 _ROWS_A_BEAT = 4096
 
 _LONGEST_NAME = 64
@@ -166,7 +165,7 @@ def _shows_only_names(artifact: Artifact) -> bool:
     """For a result whose slices are not here."""
     import pyarrow.parquet as pq
 
-    with suppress(BadInputError), artifact.open(_ROWS_PARQUET) as file:
+    with suppress(BadInputError), artifact.open(ROWS_PARQUET) as file:
         table = pq.ParquetFile(file).read(["id", "group"])
         labels = (str(label) for column in table.columns for label in column.unique().drop_null().to_pylist())
         return bool(table.columns) and all(shape in ("word", "name") for each in labels for _, shape in _parts(each))

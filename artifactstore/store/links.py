@@ -1,8 +1,9 @@
 """An artifact as a private folder of links, for libraries that want a path. While it lasts, the artifact is in use."""
 
+import atexit
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from artifactstore.store.artifacts import Artifact, load_artifact
@@ -45,3 +46,13 @@ def link_artifact(volume: Volume, digest: Digest) -> Iterator[LinkedArtifact]:
             for entry in artifact.manifest.files:
                 os.symlink(materialise(volume, entry.digest), folder / entry.path)
         yield LinkedArtifact(artifact, folder)
+
+
+def linked_until_exit(volume: Volume, digest: Digest) -> Path:
+    """For a library that keeps a model's files open or mapped, for as long as its caller likes."""
+    with ExitStack() as stack:
+        linked = stack.enter_context(link_artifact(volume, digest))
+        folder = linked.folder
+        linked.verify(quick=True)
+        atexit.register(stack.pop_all().close)
+    return folder
