@@ -151,7 +151,7 @@ def _message(error: ArtstoreError) -> str:
             option = f"The slice {'.'.join(keys)}"
         case keys:
             option = f"--{keys[-1]}"
-    return f"{option.strip()}: {error.problem}"
+    return f"{option.strip()}: {error.problem.replace('the recipe has no', 'there is no')}"
 
 
 def _reworded(hint: str) -> str:

@@ -20,6 +20,9 @@ from artifactstore.recipes.prepare import BASELINE, BoundInputs, PreparedSpec, p
 from artifactstore.recipes.recipe import read_recipe
 from artifactstore.recipes.repeats import Repeat
 from artifactstore.recipes.saving import require_savable, save_recipe
+from artifactstore.slices.peek import first_columns
+from artifactstore.slices.texts import PREFERENCES
+from artifactstore.slices.where import find_column
 from artifactstore.sources import Source
 from artifactstore.store import names
 from artifactstore.store.refs import resolve
@@ -140,7 +143,7 @@ def _named(given: Sequence[Any], otherwise: str, taken: Collection[str] = ()) ->
             continue
         others = [other for other in parts if other != its]
         telling = (size for size in range(1, len(its)) if all(other[-size:] != its[-size:] for other in others))
-        name = re.sub(r"[^\w.+=-]+", "-", "-".join(its[-next(telling, len(its)) :]))[-60:].strip("._+=-") or otherwise
+        name = re.sub(r"[^\w.+=@-]+", "-", "-".join(its[-next(telling, len(its)) :]))[-60:].strip("._+=@-") or otherwise
         used = {other.casefold() for other in (*taken, *own, *named)}
         numbered = (name, *(f"{name}-{number}" for number in range(2, len(used) + 2)))
         named[next(free for free in numbered if free.casefold() not in used)] = each
@@ -151,7 +154,7 @@ def _parts(text: str) -> list[str]:
     """What a source may be named after: its folders and its file, up to the first wildcard."""
     if text.startswith(PREFIX):
         return [short(Digest(text))]
-    text = re.sub(r"^store:|^hf://", "", re.sub(r"@[0-9a-f]{40}|@\*$", "", text)).replace("@", ".")
+    text = re.sub(r"^store:|^hf://", "", re.sub(r"@[0-9a-f]{40}|@\*$", "", text))
     path = PurePosixPath(text)
     if not os.path.isdir(text):
         path = PurePosixPath(re.sub(r"(\.[a-z]+)(\.(gz|zstd?|bz2|xz))?$", "", text))
@@ -266,16 +269,32 @@ def _slices(store: Volume | None, asked: Arguments) -> dict[str, Table]:
 def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:
     if any("task" in table for table in slices.values()):
         return "lm-eval"
-    return "matched-nll"
+    asking = [name for name, table in slices.items() if _has_choices(store, table)]
+    if asking and (others := [name for name in slices if name not in asking]):
+        raise BadInputError(
+            f"The rows of {asking[0]} have choices, and those of {others[0]} have none",
+            hint="Compare on each by itself, or say which `evaluator` is to read both.",
+        )
+    return "choice" if asking else "matched-nll"
+
+
+def _has_choices(store: Volume, table: Table) -> bool:
+    """Columns that are named count before those that are merely there."""
+    if table.keys() & {"choices", "chosen", "rejected"}:
+        return True
+    if table.keys() & {"text", "completion", "tokens"} and "gold" not in table:
+        return False
+    columns = first_columns(store, table)
+    return bool(find_column("choices", columns) or all(find_column(name, columns) for name in PREFERENCES))
 
 
 def _gate(rules: Mapping[str, Any]) -> Table:
     """`SLICE.RULE` goes into that slice's table."""
     gate: Table = {}
     for written, limit in plain(rules).items():
-        name, _, rule = written.rpartition(".")
-        if isinstance(limit, dict):
-            gate.setdefault(written, {}).update(limit)
-        else:
-            (gate.setdefault(name, {}) if name else gate)[rule] = limit
+        name, _, rule = ("", "", written) if isinstance(limit, dict) else written.rpartition(".")
+        table = gate.setdefault(name, {}) if name else gate
+        if not isinstance(table, dict) or rule in table:
+            raise BadInputError(f"The gate has `{name or rule}` twice", hint="Give each RULE, or SLICE.RULE, once.")
+        table[rule] = limit
     return gate

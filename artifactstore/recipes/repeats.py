@@ -21,30 +21,37 @@ from manifests.codec import fingerprint
 from manifests.digest import Digest
 from manifests.spec import SpecDocument
 
-_SPECS = Cache("comparisons", str)
+_SPECS = Cache("comparisons", Digest)
+_BOUND = ("source", "base", "adapter", "trained_on")
 _PLANNING_LIBRARIES = ("jinja2", "tokenizers")
 
 
 class Repeat:
     def __init__(self, store: Volume, recipe: Mapping[str, Any]) -> None:
-        self._store, self._recipe, self._key = store, recipe, ""
+        self._store, self._recipe, self._key = store, _unbound(recipe), ""
 
     def finished_spec(self, inputs: BoundInputs) -> SpecDocument | None:
-        # A slice's digest stands for its source, which for rows in memory is another file each time.
-        slices = {name: {**keys, "source": None} for name, keys in self._recipe["slices"].items()}
-        named = [_stamps(text) for text in _strings([self._recipe["models"], self._recipe.get("params")])]
+        named = [_stamps(text) for text in _strings(self._recipe)]
         own_code = [stamp_of(file.stat()) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
         libraries = versions([*inputs.evaluator.libraries, *_PLANNING_LIBRARIES])
-        self._key = json.dumps(
-            [fingerprint(inputs), {**self._recipe, "slices": slices}, named, own_code, libraries], default=str
-        )
-        spec = Digest(_SPECS.recall(self._store, self._key) or "")
-        return (
-            load_spec(self._store, spec) if spec and is_sealed(self._store, spec) and marks(self._store, spec) else None
-        )
+        self._key = json.dumps([fingerprint(inputs), self._recipe, named, own_code, libraries], default=str)
+        spec = _SPECS.recall(self._store, self._key)
+        is_finished = spec and is_sealed(self._store, spec) and marks(self._store, spec)
+        return load_spec(self._store, spec) if spec and is_finished else None
 
     def remember(self, spec: Digest) -> None:
         _SPECS.remember(self._store, {self._key: spec})
+
+
+def _unbound(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the sources, for which digests stand by then. Rows in memory are in another file each time."""
+    return dict(recipe) | {
+        section: {
+            name: {key: value for key, value in keys.items() if key not in _BOUND} if isinstance(keys, dict) else {}
+            for name, keys in recipe[section].items()
+        }
+        for section in ("models", "slices")
+    }
 
 
 def _strings(value: Any) -> Iterator[str]:

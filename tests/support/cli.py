@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
+import pty
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,20 @@ def artstore(*arguments, code=0, **options):
 
 def artstore_json(*arguments, **options):
     return json.loads(artstore(*arguments, "--json", **options).stdout)
+
+
+def on_a_terminal(*arguments, typed=""):
+    """The exit code, and all that the terminal was sent."""
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen([ARTSTORE, *arguments], stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    os.write(ours, typed.encode())
+    shown = b""
+    with suppress(OSError):  # Linux's way to say that the other end has closed
+        while piece := os.read(ours, 4096):
+            shown += piece
+    os.close(ours)
+    return process.wait(), shown.decode()
 
 
 class Done(NamedTuple):

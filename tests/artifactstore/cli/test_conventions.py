@@ -3,13 +3,11 @@
 import errno
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
 import time
 import tomllib
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,7 +18,7 @@ from artifactstore.cli.render import fitted
 from artifactstore.recipes.recipe import read_recipe
 from artifactstore.recipes.starter import starter_recipe
 from artifactstore.specs.registry import load_evaluator
-from tests.support.cli import ARTSTORE, artstore
+from tests.support.cli import ARTSTORE, artstore, on_a_terminal
 
 EVALUATORS = ["activations", "chess", "drift", "generate", "marker", "matched-nll", "pass-at-k"]
 STEERING = "\x1b[31m[bold]x\x07\nerror: forged"
@@ -36,20 +34,6 @@ def after(prelude, *arguments):
     """Run the command in a process that has first run `prelude`."""
     script = f"{prelude}\nfrom artifactstore.cli.main import main\nmain()"
     return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=120)
-
-
-def on_a_terminal(*arguments, typed=""):
-    """The exit code, and all that the terminal was sent."""
-    ours, theirs = pty.openpty()
-    process = subprocess.Popen([ARTSTORE, *arguments], stdin=theirs, stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    os.write(ours, typed.encode())
-    shown = b""
-    with suppress(OSError):  # Linux's way to say that the other end has closed
-        while piece := os.read(ours, 4096):
-            shown += piece
-    os.close(ours)
-    return process.wait(), shown.decode()
 
 
 def test_help_fits_the_terminal_and_imports_nothing_heavy():
