@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from manifests.run import Job
     from manifests.trust import Role
 
-SpecRef: TypeAlias = SpecDocument | Path | str
+SpecRef: TypeAlias = "SpecDocument | SealedResult | Path | str"
 Key: TypeAlias = Path | str | None
 InMemory: TypeAlias = Any  # a model, a tokenizer or rows, of libraries that are not imported here
 
@@ -456,6 +456,7 @@ class Store:
         """The spec in a file (stored or not), the one with a digest or prefix, or the one behind a result."""
         if isinstance(spec, SpecDocument):
             return spec
+        spec = _ref(spec)
         if os.path.isfile(spec) or (not is_store(self.root) and str(spec).endswith(".json")):
             return refs.read_spec_file(Path(spec))
         if specs.has_spec_records(self._volume, digest := refs.identify(self._volume, str(spec))):
@@ -728,8 +729,10 @@ class Store:
 
 
 def _file(spec: SpecRef) -> Path | None:
-    return Path(spec) if not isinstance(spec, SpecDocument) and os.path.isfile(spec) else None
+    return Path(spec) if isinstance(spec, os.PathLike | str) and os.path.isfile(spec) else None
 
 
 def _ref(spec: SpecRef) -> str:
-    return spec.digest if isinstance(spec, SpecDocument) else str(spec)
+    if isinstance(spec, os.PathLike | str):
+        return str(spec)
+    return spec.digest if isinstance(spec, SpecDocument) else spec.result.spec

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir
 from pathlib import Path
 
@@ -48,6 +48,30 @@ def run(work: Path, scale: int) -> Iterator[Line]:
             call(store)
         yield Line(f"`{command}`", in_shell, "the Python API", Timing(time.perf_counter() - began))
     yield _beside_bare_engine(work / "shell", len(rows), REPEATS if scale == 1 else 1)
+    yield from _one_row(work / "one-row", models[0])
+
+
+def _one_row(folder: Path, model: Path) -> Iterator[Line]:
+    """Each repeat has another row, so nothing is reused. The first also copies the model into an empty store."""
+    folder.mkdir()
+    compare = (ARTSTORE, "compare", model, "--data", "row.jsonl", "--yes", "--json")
+    ours, bare = [], []
+    for row in last_words(1 + REPEATS):
+        (folder / "row.jsonl").write_text(json.dumps({"text": row["prompt"]}))
+        ours.append(timed(*compare, cwd=folder))
+        bare.append(
+            timed(sys.executable, REPOSITORY / "benchmarks/peers/bare_transformers.py", model, "row.jsonl", cwd=folder)
+        )
+    losses = [json.loads(each.stdout)["cells"][0]["metrics"]["nll"] for each in ours]
+    require_equal("transformers", losses, [float(each.stdout) for each in bare], 1e-5)
+    label, peer = "`compare`, distilgpt2, one row", ("a bare transformers script", _fastest(bare))
+    yield Line(label, _fastest(ours[1:]), *peer, "at most 1.2x as long")
+    yield Line(f"{label}, into an empty store", ours[0], *peer)
+    yield Line(f"{label}, again", timed(*compare, cwd=folder), *peer)
+
+
+def _fastest(timings: Sequence[Timing]) -> Timing:
+    return min(timings, key=lambda timing: timing.seconds)
 
 
 def _beside_bare_engine(folder: Path, rows: int, repeats: int) -> Line:
@@ -60,9 +84,8 @@ def _beside_bare_engine(folder: Path, rows: int, repeats: int) -> Line:
         bare.append(timed(sys.executable, "-m", "benchmarks.peers.bare_engine", *_bare_inputs(folder), cwd=REPOSITORY))
     ours = [cell["metrics"]["nll"] for cell in json.loads(guarded[0].stdout)["cells"]]
     require_equal("the bare engine", ours, json.loads(bare[0].stdout), 1e-6)
-    fastest = [min(timings, key=lambda timing: timing.seconds) for timings in (guarded, bare)]
     label = f"`eval`, distilgpt2 and gpt2, {rows} LAMBADA rows"
-    return Line(label, fastest[0], "a bare script on our engine", fastest[1], "at most 1 s more")
+    return Line(label, _fastest(guarded), "a bare script on our engine", _fastest(bare), "at most 1 s more")
 
 
 def _bare_inputs(folder: Path) -> list[Path]:

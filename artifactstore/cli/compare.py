@@ -110,7 +110,8 @@ def compare_command(
 
     if options["devices"] and options["jobs"]:
         raise click.UsageError("--devices is for GPUs and --jobs for the CPU; give one of them")
-    keys = _row_keys({name: options.pop(name) for name in _ROW_FLAGS}) | {"by": options.pop("by") or None}
+    keys = _row_keys({name: options.pop(name) for name in _ROW_FLAGS})
+    options["by"] = options["by"] or None
     try:
         sealed = app.store.compare(
             baseline, *candidates, set=settings, key=app.key_path, confirm=confirm, **options, **keys

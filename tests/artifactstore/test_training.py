@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerState, TrainingArguments
 
@@ -48,6 +49,15 @@ def trainer_with(callback, *, lora=False, examples=EXAMPLES, **settings):
     settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.01} | settings
     arguments = TrainingArguments("out", use_cpu=True, disable_tqdm=True, report_to=[], **settings)
     return Trainer(model, arguments, train_dataset=examples, callbacks=[callback])
+
+
+@pytest.mark.parametrize("container", [list, Dataset.from_list])
+def test_the_trainers_own_rows_can_be_what_it_is_trained_on(store, container):
+    examples = container(EXAMPLES)
+
+    trainer_with(StoreCheckpoints("run", trained_on=examples), examples=examples, max_steps=1).train()
+
+    assert store.resolve("run").parents == (store.slice("train.jsonl").digest,)
 
 
 def test_a_lora_run_leaves_the_lineage_that_the_held_out_audit_uses(store):
