@@ -97,8 +97,8 @@ Store().compare("baseline", data="rows.jsonl", evaluator="toy", params={"seconds
 
 
 def test_users_text_stays_text_and_no_style_gets_out(lab):
-    lab.write_recipe()
-    result = lab.store.compare("baseline", "candidate", data="rows.jsonl", evaluator="toy", title=HOSTILE, yes=True)
+    lab.plugin.write_text(lab.plugin.read_text().replace('f"{model} differs by {mean:g}."', repr(HOSTILE)))
+    result = lab.store.eval(lab.approved())
 
     shown, report = Parsed(result._repr_html_()), Parsed(lab.store.report(result)._repr_html_())
 
