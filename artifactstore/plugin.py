@@ -1,4 +1,4 @@
-"""What an evaluator is: a module with `Params`, `plan`, `compute` and `summarise`, and perhaps `result_rows`.
+"""What an evaluator is: a module with `Params`, `plan`, `compute` and `summarise`, and perhaps one or two more parts.
 
 It knows nothing of approvals, deadlines, retries or publishing. Importing it must not import torch, so it imports the
 engine inside the functions that need it. An `ArtstoreError` that it raises is taken to repeat and is not retried.
@@ -17,7 +17,7 @@ from artifactstore.token_table import TokenRow, from_table
 from manifests.digest import Digest
 from manifests.result import AnyView, Breakdown, Comparison, Ranking, Result
 from manifests.rows import Row
-from manifests.spec import Cell, Spec, Tokens, Weights
+from manifests.spec import Cell, Spec, Task, Tokens, Weights
 
 CHUNK_TOKENS = 32_768
 
@@ -93,6 +93,8 @@ class Inputs(Protocol):
 
     def table(self, tokens: Tokens) -> pa.Table: ...
 
+    def task(self, slice_name: str) -> Task | None: ...
+
     def source_params(self, slice_name: str) -> Mapping[str, Any] | None:
         """The parameters behind the result that a slice was made from, if its lineage names just one."""
 
@@ -147,6 +149,7 @@ class Finished:
     cells: Sequence[FinishedCell]
     folder: Path  # files written here become part of the result: rows.parquet, and any arrays
     rows: Callable[[str], Iterable[Row]] = lambda slice_name: ()  # streams a slice's rows
+    files: Callable[[Digest], Path] = dict[Digest, Path]().__getitem__  # a stored artifact, as a read-only folder
 
 
 @dataclass(frozen=True)
@@ -215,3 +218,36 @@ class GivesRows(Protocol):
 
     def result_rows(self, source: ResultSource) -> Iterator[Row]:
         """At `prepare` or `slice`: turn one of this evaluator's results into a slice's rows, with distinct ids."""
+
+
+class DatasetPart(NamedTuple):
+    """What one task reads of a dataset repo, as `datasets.load_dataset` is told it."""
+
+    configuration: str | None
+    data_files: Any = None
+    revision: str | None = None
+
+
+class TaskSource(Protocol):
+    """What `record_task` may use."""
+
+    @property
+    def recipe(self) -> Any:
+        """The slice's keys, as a `slices.recipe.SliceRecipe`."""
+
+    @property
+    def scratch(self) -> Path:
+        """An empty folder, which lasts until the rows have been read."""
+
+    def datasets(self, wanted: Mapping[str, Sequence[DatasetPart]]) -> dict[str, Digest]:
+        """Store these parts of each repo, from the slice's `source` or else from the Hub."""
+
+    def files(self, artifact: Digest) -> Path: ...
+
+
+@runtime_checkable
+class RunsTasks(Protocol):
+    """The optional part of an evaluator that takes slices with `task`."""
+
+    def record_task(self, source: TaskSource) -> tuple[Task, Iterator[Row]]:
+        """At `prepare`: a row for each document, with its task under `by`."""

@@ -16,6 +16,18 @@ def track(label: str, total: int | None, unit: str) -> AbstractContextManager[Ad
     return display(label, total, unit) if display else nullcontext(lambda amount: None)
 
 
+def rescaled(advance: Advance, amount: int, reported: int) -> Advance:
+    """For work that comes to `amount` in its own unit, and to `reported` in that of `advance`."""
+    done = 0
+
+    def add(more: int) -> None:
+        nonlocal done
+        before, done = done, done + more
+        advance(done * reported // amount - before * reported // amount)
+
+    return add
+
+
 @contextmanager
 def shown_on(display: Display) -> Iterator[None]:
     token = _display.set(display)

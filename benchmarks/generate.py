@@ -19,8 +19,8 @@ from artifactstore.token_table import TokenRow
 from benchmarks.harness import ARTSTORE, Line, Timing, data_file, timed
 from benchmarks.in_process import DEVICE
 from evaluators.engine.loading import load_models
+from evaluators.engine.sample_text import end_tokens
 from evaluators.engine.sampling import Completion, Sampler
-from evaluators.generate.drawing import stop_tokens
 from manifests.samples import SAMPLES_FILE
 from manifests.spec import Spec
 
@@ -129,7 +129,7 @@ def _sample_here(store: Store, spec: Spec, prompts: Ids) -> tuple[float, Ids]:
     with InputFiles(Volume(store.root)) as views:
         (files,) = views.model_files(spec.models)
         (model,) = load_models([files], "float32", DEVICE)
-        sampler = Sampler(0, 1, stop_tokens(files, None, ()))
+        sampler = Sampler(0, 1, end_tokens(files, None, ()))
     began = time.perf_counter()
     sampler.complete(model, completions, lambda tokens: None)
     return time.perf_counter() - began, [each.ids for each in completions]

@@ -43,6 +43,8 @@ def _inputs(spec: Spec) -> Iterator[Reference]:
             yield Reference(f"training data of {model.name}", training)
     for data_slice in spec.slices:
         yield Reference(f"slice {data_slice.name}", data_slice.artifact)
+        for digest in data_slice.task.data.values() if data_slice.task else ():
+            yield Reference(f"dataset of {data_slice.name}", digest)
     for cell in spec.cells:
         yield Reference(f"tokens of {cell.slice}", cell.tokens.artifact)
     for name, digest in spec.evidence.items():

@@ -18,6 +18,8 @@ DeviceChoice = Literal["any", "cpu", "cuda"]
 Precision = Literal["float32", "tf32", "bfloat16", "float16", "bf16-mixed"]
 Gate = dict[str, float | Literal["all", "any"] | dict[str, float]]  # rules, `require`, and a table for a slice's rules
 
+BY_TASK = "task"  # the column by which a slice of several tasks is broken down
+
 _FIRST_FIELDS = ("checkpoint", "adapter", "scale", "loader")  # of `Weights`
 
 
@@ -89,6 +91,21 @@ class HeldOut(Part, frozen=True):
         return self.equal_rows + (self.copied_rows or 0)
 
 
+class Task(Part, frozen=True):
+    """The task, group or tag of lm-eval whose requests a slice holds, and all else that decided them."""
+
+    name: str
+    version: str  # of lm-eval
+    files: dict[str, Digest]  # those that define it, by their paths among lm-eval's tasks
+    data: dict[str, Digest]  # a stored copy of each dataset repo that it reads
+    shots: int | None  # None: each task's own number
+    first: int | None
+    chat: bool
+    seeds: dict[str, int]
+    parts: dict[str, int] = {}  # the tasks that it stands for, each with the shots that it got
+    metrics: tuple[str, ...] = ()  # those that have an interval
+
+
 class Slice(Part, frozen=True):
     name: str
     artifact: Digest
@@ -98,6 +115,7 @@ class Slice(Part, frozen=True):
     held_out: HeldOut | None = None  # None: not checked
     by: tuple[str, ...] = ()  # the columns for each of whose values the figures are given again
     keep: tuple[str, ...] = ()  # the columns that go into rows.parquet with those
+    task: Task | None = None
 
 
 class Tokens(Part, frozen=True):

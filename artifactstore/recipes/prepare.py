@@ -150,8 +150,9 @@ def _plan(
     given_tokenizer: Container[str],
 ) -> tuple[Plan, list[Slice], list[str]]:
     training = sorted({digest for model in models for digest in model.trained_on})
+    keep = _named_columns(params)
     slices = [
-        bind_slice(store, name, options, recipe.folder, keep=_named_columns(params), training=training)
+        bind_slice(store, name, options, recipe.folder, keep=keep, training=training, evaluator=evaluator)
         for name, options in recipe.slices.items()
     ]
     with InputFiles(store, quick=True) as files:

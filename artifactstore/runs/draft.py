@@ -24,6 +24,7 @@ from artifactstore.runs.environment import for_result
 from artifactstore.runs.ledger import CellState, RunLedger, RunState
 from artifactstore.slices.stored import read_batches
 from artifactstore.sources import add
+from artifactstore.specs.inputs import InputFiles
 from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
 from manifests.codec import decode
@@ -57,7 +58,9 @@ def result_files(
     checks: dict[Digest, Check | None] = {}
     cells = [FinishedCell(state.cell, partial(_outputs, ledger, state, alive, checks)) for state in complete]
     with store.scratch() as folder:
-        summary = summarise(Finished(ledger.approved.spec, cells, folder, partial(_rows, ledger.approved, alive)))
+        with InputFiles(store) as inputs:
+            rows = partial(_rows, ledger.approved, alive)
+            summary = summarise(Finished(ledger.approved.spec, cells, folder, rows, inputs.folder))
         for state, cell in zip(complete, cells, strict=True):
             if state.key not in checks:  # the summary did not read it to its end
                 deque(cell.outputs(), maxlen=0)

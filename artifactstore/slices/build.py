@@ -31,6 +31,7 @@ from artifactstore.slices.recipe import RESULT_KEYS, RowsRecipe, SliceRecipe, re
 from artifactstore.slices.selection import cross, select
 from artifactstore.slices.split import SourceRow
 from artifactstore.slices.stored import content_key, read_rows, write_rows
+from artifactstore.slices.tasks import write_task_rows
 from artifactstore.slices.texts import with_calls_as_text
 from artifactstore.slices.where import UNMATCHED, Where, find_column
 from artifactstore.sources import Source, add
@@ -40,11 +41,11 @@ from artifactstore.store.specs import load_spec
 from artifactstore.store.volume import Volume
 from artifactstore.text import reasons
 from manifests.digest import Digest
-from manifests.errors import BadInputError, suggest
+from manifests.errors import BadInputError, about, suggest
 from manifests.result import RESULT_FILE, Result
 from manifests.rows import ROWS_FILE, Row
 from manifests.samples import Retry, origin_of
-from manifests.spec import Cell, Slice, Spec
+from manifests.spec import BY_TASK, Cell, Slice, Spec
 
 _PROGRESS_ROWS = 4096
 
@@ -59,14 +60,20 @@ def bind_slice(
     training: Sequence[Digest] = (),
     store_as: str | None = None,
     parents: Sequence[str | Artifact] = (),
+    evaluator: object = None,
 ) -> Slice:
     """Store a slice, checked against the `training` slices. `keep` adds the columns that the evaluator reads."""
     left_out: Counter[str] = Counter()
     bare: dict[bytes, bytes] = {}
+    task = None
     with store.writing(), store.scratch() as work:
         file = work / ROWS_FILE
         with finding(store, folder) as finder:
-            while True:
+            if recipe.task:
+                with about(f"Slice {name}"):
+                    task, rows = write_task_rows(store, recipe, folder, evaluator, file)
+                finder.used += [resolve(store, digest) for digest in task.data.values()]
+            while not recipe.task:
                 try:
                     rows = write_rows(file, _rows(finder, recipe, keep, left_out, work, bare if training else None))
                     break
@@ -87,7 +94,8 @@ def bind_slice(
     parts = [recipe, *([recipe.cross] if isinstance(recipe.cross, RowsRecipe) else [])]
     by = tuple(dict.fromkeys(column for part in parts for column in part.by_columns))
     kept = tuple(dict.fromkeys(column for part in parts for column in part.keep))
-    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out, by, kept)
+    by = (BY_TASK,) if task and len(task.parts) > 1 else by
+    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out, by, kept, task)
 
 
 def store_slice(store: Volume, keys: Mapping[str, Any], name: str | None, parents: Sequence[str | Artifact]) -> Slice:

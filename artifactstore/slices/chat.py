@@ -172,6 +172,10 @@ class ChatTemplate:
         history = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
         return [Passage(self._written(row, history, ready=True).text, [], None)] if history else []
 
+    def open_ended(self, turns: Sequence[Turn], *, answered: bool) -> str:
+        """The turns just as they are, ready for an answer, or for the rest of the one that the last turn begins."""
+        return self.render(turns, None, {"continue_final_message": answered}, _FORMS[0], ready=not answered)[0]
+
     def answers(self, row: Row, *, last_only: bool) -> list[Passage]:
         turns = row.messages or ()
         numbers = [number for number, turn in enumerate(turns) if is_target(turn)][-1 if last_only else 0 :]

@@ -13,6 +13,7 @@ Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 CORRECTION_KEYS = ("no_feedback", "history")
+TASK_KEYS = ("task", "source", "shots", "first", "chat", "expect", "role", "overlap")
 RESULT_KEYS = ("slice", "answers", "verdicts", *CORRECTION_KEYS)
 
 
@@ -108,10 +109,23 @@ class RowsRecipe(_Keys, frozen=True):
 
 
 class SliceRecipe(RowsRecipe, frozen=True):
+    source: str = ""  # which a task may do without
+    task: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # a task, group or tag of lm-eval
+    shots: Natural | None = None
     cross: str | RowsRecipe | None = None  # probes, each of which is put after every row of `source`
     expect: Expect = Expect()
     role: Literal["test"] | None = None
     overlap: Literal["refuse", "drop", "allow"] = "refuse"  # for rows that are also in a model's training slices
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.task and not self.source:
+            raise ValueError("Missing key `source`")
+        if not self.task and isinstance(self.shots, int):
+            raise ValueError("A number of `shots` needs a `task`")
+        for field in msgspec.structs.fields(self) if self.task else ():
+            if field.name not in TASK_KEYS and getattr(self, field.name) not in (field.default, {}):
+                raise ValueError(f"`{field.name}` does not apply to a `task`, which takes {', '.join(TASK_KEYS[1:])}")
 
 
 def refuse_keys(recipe: RowsRecipe, keys: Iterable[str], kind: str) -> None:

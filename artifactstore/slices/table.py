@@ -34,7 +34,7 @@ from manifests.digest import Digest, from_hex
 from manifests.errors import BadInputError, about
 from manifests.rows import Row
 from manifests.samples import Answer, origin_of
-from manifests.spec import Slice, Tokens
+from manifests.spec import Slice, Task, Tokens
 
 _OF_ANOTHER = "from another model's samples"
 _SYSTEM_ROLES = ("system", "developer")
@@ -136,6 +136,9 @@ class SliceInputs:
     def table(self, tokens: Tokens) -> pa.Table:
         (entry,) = resolve(self._store, tokens.artifact).manifest.files
         return map_table(Path(materialise(self._store, entry.digest)))
+
+    def task(self, slice_name: str) -> Task | None:
+        return self._bound[slice_name].task
 
     def source_params(self, slice_name: str) -> Mapping[str, Any] | None:
         from artifactstore.results.find import specs_behind  # not at the top, since it imports cryptography

@@ -3,7 +3,7 @@
 No row is cut, and none gets a second start token. Importing this imports no torch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -15,7 +15,7 @@ import pyarrow as pa
 from artifactstore.checkpoints.adapters import saved_vocabulary
 from artifactstore.checkpoints.files import ADAPTER_WEIGHTS, json_in
 from artifactstore.checkpoints.safetensors import read_header
-from artifactstore.plugin import BaseParams, Inputs, ModelFiles
+from artifactstore.plugin import BaseParams, Encoder, Inputs, ModelFiles
 from artifactstore.slices.chat import ChatTemplate, Passage
 from artifactstore.slices.chat_templates import choose_templates, unwritten_caveats
 from artifactstore.slices.texts import answers, is_target, says_something
@@ -66,11 +66,17 @@ class Tokenised(Generic[Params]):
 
 
 def tokenise_text(
-    inputs: Inputs, params: Params, *, prompts_only: bool = False, keep_unanswered: bool = False
+    inputs: Inputs,
+    params: Params,
+    *,
+    prompts_only: bool = False,
+    keep_unanswered: bool = False,
+    around: Callable[["TextEncoder"], Encoder] = lambda encoder: encoder,
 ) -> Tokenised[Params]:
     """With `prompts_only`, each row ends where the model is to go on, and has no spans.
 
     With `keep_unanswered`, only the rows that do not end with an answer are encoded so, instead of being left out.
+    `around` makes an evaluator's own encoder from the one that has each model's tokenizer and template.
     """
     kinds = {name: {_kind(row) for row in inputs.rows(name)} for name in inputs.slices}
     _require_effect(params, set().union(*kinds.values()))
@@ -99,7 +105,7 @@ def tokenise_text(
     for name in inputs.slices:
         for model in inputs.models:
             try:
-                table = tokens[model.name, name] = inputs.tokenise(name, encoders[model.name], model.name)
+                table = tokens[model.name, name] = inputs.tokenise(name, around(encoders[model.name]), model.name)
             except BadInputError as error:
                 raise BadInputError(f"{error.message} (for model {model.name})", error.hint) from None
             if "chat" in kinds[name]:

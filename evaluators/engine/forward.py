@@ -16,7 +16,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-from artifactstore.progress import Advance
+from artifactstore.progress import Advance, rescaled
 from evaluators.engine.attention import TreeAttention, plugged_in
 from evaluators.engine.check_rows import Candidates
 from evaluators.engine.checks import Checker, Quantity
@@ -108,7 +108,9 @@ class Measured:
 
 def measure(models: Sequence[Model], pieces: Sequence[Piece], read: Read, advance: Advance) -> Measured:
     """Call `read` on batches that suit all the models. `advance` hears, in all, of the tokens of the pieces' rows."""
-    progress, prefixes = Recount(_in_row_tokens(pieces, advance)), Prefixes([piece.tokens for piece in pieces])
+    # Windows overlap and leave out a row's last token, so the pieces' tokens are scaled to the rows'.
+    progress = Recount(rescaled(advance, sum(len(piece.tokens) for piece in pieces), _row_tokens(pieces)))
+    prefixes = Prefixes([piece.tokens for piece in pieces])
     suspects: list[int] = []
     while True:
         batching = _choose_batching(models, pieces, prefixes)
@@ -258,15 +260,3 @@ class Recount:
         self._done += amount
         self._advance(max(0, self._done - self._reported))
         self._reported = max(self._done, self._reported)
-
-
-def _in_row_tokens(pieces: Sequence[Piece], advance: Advance) -> Advance:
-    """Windows overlap and leave out a row's last token, so the pieces' tokens are scaled to the rows'."""
-    row_tokens, piece_tokens, done = _row_tokens(pieces), sum(len(piece.tokens) for piece in pieces), 0
-
-    def scaled(tokens: int) -> None:
-        nonlocal done
-        before, done = done, done + tokens
-        advance(done * row_tokens // piece_tokens - before * row_tokens // piece_tokens)
-
-    return scaled

@@ -1,9 +1,30 @@
-"""A sample's text, and the strings that end it. A stop string may lie across tokens, or within one."""
+"""A sample's text, and the tokens and strings that end it. A stop string may lie across tokens, or within one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from artifactstore.checkpoints.files import json_in
+from artifactstore.plugin import ModelFiles
+
+_GENERATION_CONFIG = "generation_config.json"
+# Its settings that would change `model.generate`'s output, with the value that does not.
+_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "top_k": 0, "min_p": 0}
+
+
+def end_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str] = ()) -> set[int]:
+    """With the ids among `further`. A checkpoint that names no end token gets its tokenizer's."""
+    config = json_in(model.checkpoint)
+    settings = (json_in(model.checkpoint, _GENERATION_CONFIG), config, config.get("text_config") or {})
+    named = [*(each.get("eos_token_id") for each in settings), getattr(tokenizer, "eos_token_id", None)]
+    own: int | list[int] = next((ids for ids in named if ids is not None), [])
+    return {*(own if isinstance(own, list) else [own]), *(each for each in further if isinstance(each, int))}
+
+
+def unapplied_settings(model: ModelFiles) -> list[str]:
+    config = json_in(model.checkpoint, _GENERATION_CONFIG)
+    return [key for key, neutral in _NOT_APPLIED.items() if config.get(key) not in (None, neutral)]
 
 
 def text_after(tokenizer: Any, tokens: Sequence[int], start: int) -> str:

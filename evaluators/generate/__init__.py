@@ -12,7 +12,8 @@ from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, Resu
 from artifactstore.slices.text_tokens import PromptParams, TextParams, tokenise_text, vocabulary_size
 from artifactstore.text import count, reasons
 from artifactstore.token_table import TokenRow
-from evaluators.generate.drawing import Params, Request, draw_chunk, generation_config, stop_tokens
+from evaluators.engine.sample_text import end_tokens, unapplied_settings
+from evaluators.generate.drawing import Params, Request, draw_chunk
 from evaluators.generate.sample_summary import MEASURES, summarise_samples
 from evaluators.paired import gateable
 from evaluators.whole_rows import token_rows
@@ -37,10 +38,6 @@ source = "problems.jsonl"  # with a column prompt, or messages
 # verdicts = "verdicts0.jsonl"  # id, sample, accepted, feedback
 # template = "{{ prompt }}{{ completion }} is wrong: {{ feedback }}"
 """
-
-
-# Settings of a generation config that would change `model.generate`'s output, with the value that does not.
-_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "top_k": 0, "min_p": 0}
 
 
 @dataclass
@@ -138,14 +135,13 @@ def _demand_caveats(demands: Sequence[_Demand], params: Params) -> Iterator[str]
 
 
 def _model_caveats(model: ModelFiles, tokenizer: Any, params: Params) -> Iterator[str]:
-    stops = stop_tokens(model, tokenizer, params.stop)
+    stops = end_tokens(model, tokenizer, params.stop)
     end = getattr(tokenizer, "eos_token_id", None)
     if not stops and not params.stop:
         yield f"{model.name} has no end token, so each of its samples runs to the cap. `stop` names one."
     elif end is not None and end not in stops and tokenizer.eos_token not in params.stop:
         yield f"{model.name} does not stop at its tokenizer's end token, {end}. `stop = [{end}]` would add it."
-    config = generation_config(model)
-    if ignored := [key for key, neutral in _NOT_APPLIED.items() if config.get(key) not in (None, neutral)]:
+    if ignored := unapplied_settings(model):
         yield f"The generation config of {model.name} sets {', '.join(ignored)}, which is not applied."
 
 

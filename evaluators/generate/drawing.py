@@ -5,7 +5,7 @@ What a row asks for (which samples, from which seeds, how long, and ended by whi
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -13,14 +13,13 @@ import msgspec
 import pyarrow as pa
 from msgspec import Meta
 
-from artifactstore.checkpoints.files import json_in
 from artifactstore.plugin import Chunk, ModelFiles
-from artifactstore.progress import Advance
+from artifactstore.progress import rescaled
 from artifactstore.slices.text_tokens import PromptParams
 from artifactstore.slices.tokenizer import Tokenizers
 from artifactstore.token_table import TokenRow
 from evaluators.engine.params import Context, Dtype
-from evaluators.engine.sample_text import StopStrings, text_after
+from evaluators.engine.sample_text import StopStrings, end_tokens, text_after
 from evaluators.facts import Facts
 from manifests.codec import encode
 from manifests.samples import ORIGIN, Parent, Retry, Sample, Skip, origin_of
@@ -112,19 +111,6 @@ class Request:
         return place | {"group": self.row.group, "parent": self.parent}
 
 
-def generation_config(model: ModelFiles) -> dict[str, Any]:
-    return json_in(model.checkpoint, "generation_config.json")
-
-
-def stop_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str]) -> set[int]:
-    """A checkpoint that names no end token gets its tokenizer's."""
-    config = json_in(model.checkpoint)
-    settings = (generation_config(model), config, config.get("text_config") or {})
-    named = [*(each.get("eos_token_id") for each in settings), getattr(tokenizer, "eos_token_id", None)]
-    own: int | list[int] = next((ids for ids in named if ids is not None), [])
-    return {*(own if isinstance(own, list) else [own]), *(each for each in further if isinstance(each, int))}
-
-
 def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
     from evaluators.engine.loading import load_models
     from evaluators.engine.sampling import Completion, Sampler
@@ -141,7 +127,9 @@ def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
     if drawn:
         (model,) = load_models(chunk.models, params.dtype, chunk.device)
         sampler = Sampler(params.temperature, params.top_p, stops.tokens)
-        path = sampler.complete(model, list(drawn.values()), _progress(chunk, len(drawn)))
+        # A run's progress is counted in its tables' tokens, so each sample stands for a share of the chunk's.
+        progress = rescaled(chunk.advance, len(drawn), sum(len(row.tokens) for row in chunk.rows))
+        path = sampler.complete(model, list(drawn.values()), progress)
     records = [
         Skip(**request.slot(sample), reason=request.skip)
         if request.skip
@@ -163,7 +151,7 @@ class _Stops:
         tokenizer = (found := Tokenizers().of(model)) and found.library
         strings = [each for each in params.stop if isinstance(each, str)]
         until = StopStrings(strings, tokenizer) if strings else None
-        return cls(tokenizer, stop_tokens(model, tokenizer, params.stop), until)
+        return cls(tokenizer, end_tokens(model, tokenizer, params.stop), until)
 
     def text(self, completion: "Completion") -> str | None:
         """Up to the token or the string that ended it."""
@@ -172,18 +160,6 @@ class _Stops:
         tokens = completion.tokens[:-1] if completion.tokens[-1] in self.tokens else completion.tokens
         text = text_after(self.tokenizer, tokens, len(completion.row.tokens))
         return self.strings.cut(text) if self.strings else text
-
-
-def _progress(chunk: Chunk, samples: int) -> Advance:
-    """A run's progress is counted in its tables' tokens, so each finished sample stands for a share of the chunk's."""
-    tokens, done = sum(len(row.tokens) for row in chunk.rows), 0
-
-    def advance(finished: int) -> None:
-        nonlocal done
-        before, done = done, done + finished
-        chunk.advance(done * tokens // samples - before * tokens // samples)
-
-    return advance
 
 
 def _sample(request: Request, sample: int, completion: "Completion", stops: _Stops, params: Params) -> Sample:

@@ -91,7 +91,9 @@ def evaluated(store, evaluator, models, rows, *, chunk_rows=None, dropped=(), **
             cells.append(FinishedCell(cell, outputs.__iter__))
     slices = {each.name: store.resolve(each.artifact) for each in spec.slices}
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
-    summary = module.summarise(Finished(spec, cells, folder, lambda name: read_rows(slices[name])), settings)
+    with InputFiles(store._volume) as views:
+        finished = Finished(spec, cells, folder, lambda name: read_rows(slices[name]), views.folder)
+        summary = module.summarise(finished, settings)
     # What is sealed must be JSON that reads back.
     text = msgspec.json.encode([summary.metrics, summary.comparisons, summary.views])
     msgspec.json.decode(text, type=tuple[list[dict], list[Comparison], list[AnyView]])

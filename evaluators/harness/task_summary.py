@@ -1,0 +1,108 @@
+"""Has lm-eval judge each model's responses, and compares the models document by document."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from artifactstore.plugin import Finished, FinishedCell, Summary
+from evaluators.facts import LABELS, Facts
+from evaluators.flips import accuracy_verdict, flipped_rows
+from evaluators.harness.child import Figures
+from evaluators.harness.measures import Column, Corpus, columns_of, measures_of
+from evaluators.harness.responses import Params
+from evaluators.harness.tasks import document_of, replay
+from evaluators.paired import Metrics, Pair, Rows, Summariser, by_slice, compare, path_metric
+from evaluators.statistics import Accuracy
+from evaluators.verdicts import Finding
+from evaluators.views import MOST_MODELS
+from manifests.result import AnyView
+from manifests.spec import Spec, Task
+
+FOLDER = "lm-eval"  # of the result
+
+Columns = Mapping[str, Mapping[str, Mapping[str, Column]]]  # by slice, model and metric
+
+
+def summarise_tasks(finished: Finished, params: Params) -> Summary:
+    tasks = {each.name: each.task for each in finished.spec.slices if each.task}
+    columns: dict[str, dict[str, dict[str, Column]]] = {}
+    notes = []
+    for name, cells in by_slice(finished).items():
+        figures = dict(zip((each.cell.models[0] for each in cells), _judged(finished, tasks[name], cells), strict=True))
+        columns[name] = {model: columns_of(each) for model, each in figures.items()}
+        (finished.folder / FOLDER / name).mkdir(parents=True)
+        for model, each in figures.items():
+            (finished.folder / FOLDER / name / f"{model}.json").write_text(json.dumps(each.results, indent=2) + "\n")
+        if any(each.pooled for each in figures.values()):
+            notes.append(f"lm-eval has no figure for {name} as a whole, so it is the mean over all its documents.")
+    summary = compare(finished, partial(_Tasks, columns=columns, with_texts=params.samples))
+    return replace(summary, notes=[*summary.notes, *notes], contains_inputs=params.samples)
+
+
+def _judged(finished: Finished, task: Task, cells: Sequence[FinishedCell]) -> list[Figures]:
+    data = {repo: finished.files(digest) for repo, digest in task.data.items()}
+    with tempfile.TemporaryDirectory(dir=finished.folder) as scratch:  # in the store, which clears up after a kill
+        return replay(task, data, finished.rows(cells[0].cell.slice), list(map(_responses, cells)), Path(scratch))
+
+
+def _responses(finished: FinishedCell) -> Iterator[list[Any]]:
+    for table in finished.outputs():
+        for line in table.select(["logprobs", "is_greedy", "texts"]).to_pylist():
+            yield line["texts"] or list(zip(line["logprobs"], line["is_greedy"], strict=True))
+
+
+class _TaskRows(Rows):
+    path: dict[str, str]
+
+
+class _Tasks(Summariser[_TaskRows]):
+    def __init__(self, spec: Spec, cells: Sequence[FinishedCell], columns: Columns, with_texts: bool) -> None:
+        super().__init__(spec, cells)
+        self._columns = columns[self.slice]
+        self.measures = measures_of(list(self._columns.values()))
+        # rows.parquet has one schema, so it has a column for each metric of any slice.
+        every = (each for models in columns.values() for own in models.values() for each in own.values())
+        self._written = list(dict.fromkeys(each.name for each in every if each.is_sum))
+        self._kept = [*LABELS, "logprobs", *(["texts"] if with_texts else [])]
+        self._views: list[AnyView] = []
+        self._shown = 0
+
+    def read(self, finished: FinishedCell, baseline: _TaskRows | None) -> _TaskRows:
+        outputs = [(table.select(self._kept), Facts.of(table).path) for table in finished.outputs()]
+        table = pa.concat_tables(table for table, _ in outputs)
+        documents, own = list(map(document_of, table["id"].to_pylist())), self._columns[finished.cell.models[0]]
+        absent, derived = np.full(len(table), np.nan), {}
+        for measure in self.measures:
+            column = own.get(measure.name)
+            derived[measure.total], derived[str(measure.per)] = column.of(documents) if column else (absent, absent)
+        for name in self._written:
+            values = own[name].values(documents) if name in own and own[name].is_sum else absent
+            table = table.append_column(name, pa.array(values, from_pandas=True))
+        rows = _TaskRows(finished.cell, table, derived)
+        rows.path = path_metric(path for _, path in outputs)
+        return rows
+
+    def metrics(self, rows: _TaskRows) -> Metrics:
+        return super().metrics(rows) | rows.path
+
+    def verdict(self, finding: Finding) -> str:
+        name, value = finding.headline.name, finding.estimate.value
+        if not isinstance(finding.headline, Corpus) or value is None:
+            return accuracy_verdict(finding)
+        differs = f"{finding.candidate} differs from {finding.baseline} by {value:+.4g} in {name}"
+        return f"{differs}. That is no mean over documents, so it has no interval."
+
+    def keep(self, rows: _TaskRows, pair: Pair | None) -> None:
+        if pair and isinstance(self.measures[0], Accuracy) and self._shown < MOST_MODELS:
+            self._views += flipped_rows(pair, self.measures[0])
+            self._shown += 1
+
+    def views(self) -> Sequence[AnyView]:
+        return self._views
