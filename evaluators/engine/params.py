@@ -6,8 +6,6 @@ from msgspec import Meta
 
 from manifests.spec import Positive, Precision
 
-DEFAULT_CONTEXT = 2048  # when no model has a limit
-
 Dtype = Annotated[
     Precision,
     Meta(

@@ -10,10 +10,12 @@ from artifactstore.plugin import ModelFiles
 from evaluators.engine.adapters import Attached, form_of
 from evaluators.engine.checkpoint import context_of, load_pretrained, tensor_shapes
 from evaluators.engine.model import weight_dtype
-from evaluators.engine.params import DEFAULT_CONTEXT, Dtype
+from evaluators.engine.params import Dtype
 from manifests.digest import Digest
 from manifests.errors import BadInputError, about
 from manifests.spec import Cell
+
+DEFAULT_CONTEXT = 2048  # when no model has a limit
 
 
 @dataclass(frozen=True)

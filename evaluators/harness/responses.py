@@ -16,7 +16,7 @@ from artifactstore.plugin import BaseParams, Chunk, ModelFiles
 from artifactstore.progress import Advance, rescaled
 from artifactstore.slices.tokenizer import Tokenizers
 from artifactstore.token_table import TokenRow
-from evaluators.engine.params import DEFAULT_CONTEXT, Dtype
+from evaluators.engine.params import Dtype
 from evaluators.engine.sample_text import StopStrings, end_tokens
 from evaluators.facts import LABELS, Facts
 from evaluators.likelihoods import score_requests
@@ -26,6 +26,7 @@ from manifests.spec import Positive
 if TYPE_CHECKING:
     from evaluators.engine.model import Model
 
+DEFAULT_CONTEXT = 2048  # lm-eval's, for a model that has no limit
 GENERATION = "generation"  # among a line's columns, unless it asks for likelihoods
 
 _TYPES = {"logprobs": pa.float64(), "is_greedy": pa.bool_(), "texts": pa.large_string()}

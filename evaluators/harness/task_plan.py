@@ -9,11 +9,10 @@ from msgspec.structs import replace
 from artifactstore.plugin import Inputs, ModelFiles, Plan, cell
 from artifactstore.slices.text_tokens import TextParams, tokenise_text
 from artifactstore.text import count, listed
-from evaluators.engine.params import DEFAULT_CONTEXT
 from evaluators.engine.pieces import common_length
 from evaluators.engine.sample_text import unapplied_settings
 from evaluators.harness.encoding import RequestEncoder
-from evaluators.harness.responses import GENERATION, Params
+from evaluators.harness.responses import DEFAULT_CONTEXT, GENERATION, Params
 from evaluators.likelihoods import SHARED
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError

@@ -198,7 +198,6 @@ def test_documents_in_the_training_data_are_dropped_and_the_rest_keep_their_shot
 
 def test_a_third_model_changes_no_other_cell_and_the_result_may_leave(store, model, arc):
     models = {"baseline": model, "tuned": {"base": "baseline", "adapter": save_adapter("lora", model)}}
-    artstore("keys", "new")
     write_recipe("lm-eval", models, arc | {"chat": True}, gate={"min_delta_acc_norm": -1.0})
     spec = store.prepare("artstore.toml").document
     artstore("approve", "spec.json", "--yes")
