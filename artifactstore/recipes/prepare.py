@@ -89,7 +89,7 @@ def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[
     bound = bind_models(store, recipe.models, recipe.folder, evidence, getattr(params, "dtype", None))
     models = _baseline_first(bound.models)
     source = with_libraries_of(source, {model.weights.loader.source for model in models if model.weights.loader})
-    slices = _bind_slices(store, recipe, params, models)
+    slices = _bind_slices(store, recipe, evaluator, params, models)
     if known := before_plan(BoundInputs(source, models, slices, bound.caveats)):
         return known, []
     plan, slices, first_row = _plan(store, recipe, evaluator, params, models, slices, bound.given_tokenizer)
@@ -149,10 +149,13 @@ def _baseline_first(models: Sequence[Model]) -> list[Model]:
     return sorted(models, key=lambda model: model.name.lower() != BASELINE)
 
 
-def _bind_slices(store: Volume, recipe: Recipe, params: BaseParams, models: Sequence[Model]) -> list[Slice]:
+def _bind_slices(
+    store: Volume, recipe: Recipe, evaluator: Evaluator, params: BaseParams, models: Sequence[Model]
+) -> list[Slice]:
     training = sorted({digest for model in models for digest in model.trained_on})
+    keep = _named_columns(params)
     return [
-        bind_slice(store, name, options, recipe.folder, keep=_named_columns(params), training=training)
+        bind_slice(store, name, options, recipe.folder, keep=keep, training=training, evaluator=evaluator)
         for name, options in recipe.slices.items()
     ]
 
