@@ -167,7 +167,7 @@ class Store:
         select: Select | None = None,
         exclude: Sequence[str] = (),
     ) -> Artifact:
-        """Store a file, a folder or an `hf://` address, without `.git` and whatever matches a pattern in `exclude`.
+        """Store a file, a folder, `hf://…` or `s3://…`, without `.git` and whatever matches a pattern in `exclude`.
 
         `select` picks from the sorted paths before any is read.
         """
@@ -539,7 +539,7 @@ class Store:
     def push(
         self,
         refs: Sequence[str],
-        to: str,
+        to: Path | str,
         *,
         key: Key = None,
         with_inputs: bool = False,
@@ -547,20 +547,20 @@ class Store:
         deep: bool = False,
         allow: Sequence[str] = (),
     ) -> Receipt:
-        """Upload artifacts or results to an `hf://` address, and verify every file at the commit that holds them.
+        """Upload artifacts or results to a folder, `s3://…` or `hf://…`, and verify every file there.
 
         `allow` names files that may go although they look like secrets. The signing key, `key`, never does.
         """
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, push
 
-        remote = open_remote(to, to_write=True)
+        remote = open_remote(str(to), self._folder.if_any(), to_write=True)
         plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
         return push(self._volume, plan, remote, self._consent(key, allow, public=public), deep=deep)
 
     def back_up(
         self,
-        to: str,
+        to: Path | str,
         *,
         key: Key = None,
         with_inputs: bool = False,
@@ -576,13 +576,16 @@ class Store:
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, push
 
-        remote, consent = open_remote(to, to_write=True), self._consent(key, allow, public=public)
+        remote, consent = (
+            open_remote(str(to), self._folder.if_any(), to_write=True),
+            self._consent(key, allow, public=public),
+        )
         plan = partial(PushPlan.of_store, self._volume, partial(self.keys.own, key), may_be_public=with_inputs)
         return push(self._volume, plan, remote, consent, deep=deep, leave_to_origins=leave_to_origins)
 
     def check_backup(
         self,
-        to: str,
+        to: Path | str,
         refs: Sequence[str] = (),
         *,
         key: Key = None,
@@ -594,7 +597,7 @@ class Store:
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, check
 
-        remote = open_remote(to)
+        remote = open_remote(str(to), self._folder.if_any())
         if refs:
             plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
         else:
@@ -607,13 +610,13 @@ class Store:
 
         return Consent(public, {allow} if isinstance(allow, str) else set(allow), key_file(key, self.root))
 
-    def pull(self, source: str, refs: Sequence[str] = ()) -> Pulled:
-        """Bring in what `refs` mean at an `hf://` address, or all that was pushed there."""
+    def pull(self, source: Path | str, refs: Sequence[str] = ()) -> Pulled:
+        """Bring in what `refs` mean at a remote, or all that was pushed there."""
         from artifactstore.remote.backend import open_remote
-        from artifactstore.remote.pull import pull
+        from artifactstore.remote.pull import RemoteIndex, pull
 
-        remote = open_remote(source)  # before a store is made
-        return pull(self._folder.open(create=True), remote, refs)
+        index = RemoteIndex(open_remote(str(source), self._folder.if_any()))  # before a store is made
+        return pull(self._folder.open(create=True), index, refs)
 
 
 def _file(spec: SpecRef) -> Path | None:

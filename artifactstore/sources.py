@@ -1,4 +1,4 @@
-"""Sources, as recipes and commands write them: a path, `store:REF`, `sha256:…` or `hf://…`, and storing them.
+"""Sources, as recipes and commands write them: a path, `store:REF`, `sha256:…`, `hf://…` or `s3://…`, and storing them.
 
 `Source.parse` alone tells the kinds apart. Adding is fetching or listing, then describing, then recording.
 """
@@ -24,9 +24,9 @@ from manifests.artifact import Entry, Kind, folders_of
 from manifests.digest import PREFIX, Digest
 from manifests.errors import BadInputError
 
-Scheme = Literal["path", "store", "hub"]
+Scheme = Literal["path", "store", "hub", "s3"]
 
-_SCHEMES: dict[str, Scheme] = {"store:": "store", PREFIX: "store", "hf://": "hub"}
+_SCHEMES: dict[str, Scheme] = {"store:": "store", PREFIX: "store", "hf://": "hub", "s3://": "s3"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class Source:
     def path(self) -> Path:
         """Where a local source lies."""
         return self.folder / Path(self.text).expanduser()
+
+    @property
+    def is_remote(self) -> bool:
+        return self.scheme in ("hub", "s3")
 
     @property
     def is_glob(self) -> bool:
@@ -90,17 +94,17 @@ def add(
     select: Select | None = None,
     exclude: Sequence[str] = (),
 ) -> Artifact:
-    """Store a file, a folder or an `hf://` address. `select` picks from the sorted paths before any is read."""
+    """Store a file, a folder or a remote's address. `select` picks from the sorted paths before any is read."""
     if name is not None:
         names.require_name(name)
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     left_out: Counter[str] = Counter()
     with store.writing():
         made_from = _digests(store, parents)
-        if (parsed := Source.parse(source)).scheme == "hub":
-            from artifactstore.remote.hub.fetch import fetch
+        if (parsed := Source.parse(source)).is_remote:
+            from artifactstore.remote.backend import fetch_source
 
-            fetched = fetch(store, parsed.text, partial(_remaining, select, patterns, left_out))
+            fetched = fetch_source(store, parsed.text, partial(_remaining, select, patterns, left_out))
             artifact = compose(store, fetched.entries, parents=made_from, kind=kind, facts=facts, origin=fetched.origin)
         else:
             listing = _list_files(store, source, select, [GIT, *patterns])
@@ -151,7 +155,7 @@ def withdraw_parent(store: Volume, ref: str, parent: str) -> Artifact:
 
 def require_addable(source: Path | str) -> None:
     """All that can be checked before a store is made."""
-    if Source.parse(source).scheme != "hub" and not os.path.exists(source):
+    if not Source.parse(source).is_remote and not os.path.exists(source):
         hint = "Check the path. For the Hub, write hf://[datasets/]ORG/REPO."
         raise BadInputError(f"{source} does not exist", hint=hint)
 
@@ -171,7 +175,7 @@ def _remaining(
 
 def _list_files(store: Volume, source: Path | str, select: Select | None, exclude: Sequence[str]) -> Listing:
     if not os.fspath(source) or Path(source).resolve() == store.root:
-        raise BadInputError(f'"{source}" cannot be added', hint="Name a file, a folder or an hf:// address.")
+        raise BadInputError(f'"{source}" cannot be added', hint="Name a file, a folder, hf://… or s3://….")
     listing = scan(Path(source), store.root, select, exclude)
     if not listing.stamps:
         raise BadInputError(f"{source} holds no files to add", hint="Check the path.")

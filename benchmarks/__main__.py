@@ -19,6 +19,7 @@ NAMES = (
     "generate",
     "fleet",
     "hub",
+    "s3",
     "commands",
     "gpu",
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 ARTSTORE = Path(sys.executable).with_name("artstore")
-PEERS = {"models": ["lm-eval[hf]", "nnsight", "peft"], "dvc": ["dvc"]}
+PEERS = {"models": ["lm-eval[hf]", "nnsight", "peft"], "dvc": ["dvc"], "dvc-s3": ["dvc[s3]"], "aws": ["awscli"]}
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,14 @@ MOST_SHOWN = 20
 
 @click.command("push")
 @click.argument("refs", nargs=-1, metavar="[REF]...", shell_complete=complete_ref)
-@click.argument("to", metavar="hf://ORG/REPO")
+@click.argument("to", metavar="REMOTE")
 @click.option("--all", "everything", is_flag=True, help="Back up the whole store.")
 @click.option("--with-inputs", is_flag=True, help="Send a result's models and data too, not only their manifests.")
 @click.option("--allow", multiple=True, metavar="FILE", help="Send this file although it looks like a secret.")
 @click.option("--leave-to-origins", is_flag=True, help="With --all or --check: rely on the repos that files came from.")
-@click.option("--public", is_flag=True, help="Allow a repo that anyone can read.")
+@click.option("--public", is_flag=True, help="Allow a remote that anyone can read.")
 @click.option("--deep", is_flag=True, help="Verify by reading every file back.")
-@click.option("--check", "only_check", is_flag=True, help="Send nothing; exit 0 only if the Hub has it all.")
+@click.option("--check", "only_check", is_flag=True, help="Send nothing; exit 0 only if the remote has it all.")
 @pass_app
 def push_command(
     app: App,
@@ -43,28 +43,31 @@ def push_command(
     deep: bool,
     only_check: bool,
 ) -> None:
-    """Upload to the Hugging Face Hub, and verify every file.
+    """Upload to a folder, S3 or the Hub, and verify every file.
+
+    REMOTE is a folder, s3://BUCKET/PREFIX or hf://ORG/REPO.
 
     \b
     Examples:
       artstore push spec.json hf://my-lab/results
-      artstore push --all hf://my-lab/backup
-      artstore push --check hf://my-lab/backup
+      artstore push --all /mnt/disk/backup
+      artstore push --check s3://my-lab/backup
     """
     if (refs and everything) or not (refs or everything or only_check):
-        raise click.UsageError("Name what to push, or give --all, and end with the hf:// address")
+        raise click.UsageError("Name what to push, or give --all, and end with a folder, s3://… or hf://…")
     if refs and leave_to_origins:
         raise click.UsageError("--leave-to-origins is for a backup of the whole store")
-    from huggingface_hub.utils import disable_progress_bars
+    if to.startswith("hf://"):
+        from huggingface_hub.utils import disable_progress_bars
 
-    disable_progress_bars()  # the client's own would be drawn over ours
+        disable_progress_bars()  # the client's own would be drawn over ours
     store = app.store
     options: dict[str, Any] = {"key": app.key_path, "with_inputs": with_inputs, "deep": deep}
     if only_check:
         checked = store.check_backup(to, refs, leave_to_origins=leave_to_origins, **options)
         app.report(checked, lambda: _checked_lines(checked, to, whole_store=not refs))
         if not checked.safe:
-            missing = "" if checked.commit else f", and {to} was not found or is private"
+            missing = "" if checked.found else f", and {to} was not found or is private"
             given = ["--with-inputs"] * with_inputs + ["--leave-to-origins"] * leave_to_origins
             again = shlex.join([*(refs or ["--all"]), *given, to])
             raise ArtstoreError(f"Some of this exists only here{missing}", hint=f"Send it: artstore push {again}")
@@ -105,14 +108,14 @@ def _checked_lines(checked: "Checked", to: str, *, whole_store: bool) -> Iterato
             verdict = (
                 "can be restored only while those commits last" if checked.left_to_origins else "is safe to delete"
             )
-            yield f"This store {verdict}. Logs, signing keys and files never added to it are not on the Hub."
+            yield f"This store {verdict}. Logs, signing keys and files never added to it are not there."
     else:
         rows = [(each.what, f"{each.files:,}", size(each.size)) for each in checked.only_here]
         yield from table(["ONLY HERE", "FILES", "SIZE"], rows, right=("FILES", "SIZE"))
 
 
 @click.command("pull")
-@click.argument("source", metavar="hf://ORG/REPO")
+@click.argument("source", metavar="REMOTE")
 @click.argument("refs", nargs=-1, metavar="[REF]...")
 @pass_app
 def pull_command(app: App, source: str, refs: tuple[str, ...]) -> None:
@@ -121,7 +124,7 @@ def pull_command(app: App, source: str, refs: tuple[str, ...]) -> None:
     \b
     Examples:
       artstore pull hf://my-lab/backup
-      artstore pull hf://my-lab/backup best
+      artstore pull /mnt/disk/backup best
     """
     pulled = app.store.pull(source, refs)
     app.report(pulled, lambda: _pull_lines(pulled))
@@ -144,7 +147,7 @@ def _pull_lines(pulled: "Pulled") -> Iterator[str]:
     for signer in pulled.cell_signers:
         yield f"Finished cells signed by {key_fingerprint(signer)}; `eval` reuses them if it trusts that runner."
     for name, meanings in pulled.names_not_taken.items():
-        yield f"The name {name} is left as it was here. In the repo it means {' or '.join(map(short, meanings))}."
+        yield f"The name {name} is left as it was here. At the remote it means {' or '.join(map(short, meanings))}."
 
 
 @click.group("keys", invoke_without_command=True)

@@ -35,7 +35,7 @@ _COLUMNS = {
 @click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave out such files and folders, as with .git.")
 @pass_app
 def add_command(app: App, source: str, name: str | None, parents: tuple[str, ...], exclude: tuple[str, ...]) -> None:
-    """Store a file, a folder or an hf:// address, and print its digest.
+    """Store a file, a folder, hf://… or s3://…, and print its digest.
 
     \b
     Example:
@@ -95,7 +95,7 @@ def _column_options(function: Callable[..., None]) -> Callable[..., None]:
 def slice_command(app: App, /, name: str | None, parents: Sequence[str], **options: Any) -> None:
     """Store the rows of a file as a slice, and print its digest.
 
-    SOURCE is a file, a folder, a quoted pattern, store:NAME or hf://datasets/ORG/REPO/PATH.
+    SOURCE is a file, a folder, a quoted pattern, store:NAME, hf://datasets/ORG/REPO/PATH or s3://BUCKET/PATH.
 
     \b
     Example:

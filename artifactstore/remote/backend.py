@@ -3,33 +3,38 @@
 A back end is imported only once an address names it. It fits the protocol without importing this module.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Protocol
 
-from artifactstore.remote.transfer import Fetched, RemoteFile, State, Upload
+from artifactstore.remote.transfer import Fetched, RemoteFile, Upload
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.ingest import Select
 from artifactstore.store.volume import Volume
+from manifests.errors import BadInputError
 
 
 class Remote(Protocol):
     """Files that are added and never changed. Every wait has a limit, and every failure is an `ArtstoreError`.
 
-    A version is the remote's own name for a state of its files. A path starts with `prefix`.
+    A version is the remote's own name for a state of its files, or empty if it keeps none. A path starts with `prefix`.
     """
 
     @property
     def prefix(self) -> str:
         """The folder that the address names, with a closing `/`, or nothing."""
 
-    def address(self, version: str | None = None) -> str:
+    def address(self, version: str = "") -> str:
         """The address, pinned to a version if one is given."""
 
-    def state(self) -> State:
-        """The newest version, and who can read it. `NotFoundError` if there is no such remote."""
+    def head(self) -> str:
+        """The newest version. `NotFoundError` if there is no such remote."""
 
-    def create(self) -> State:
-        """Make the remote, private. Another writer may be doing the same."""
+    def create(self) -> str:
+        """Make the remote, private, and give its version. Another writer may be doing the same."""
+
+    def is_public(self) -> bool:
+        """Whether strangers are known to be able to read it. Only a writer asks, after `head` or `create`."""
 
     def list_files(self, version: str, folder: str) -> list[RemoteFile]:
         """The files at any depth below a folder, which need not exist."""
@@ -40,7 +45,7 @@ class Remote(Protocol):
     def upload(self, version: str, uploads: Sequence[Upload]) -> str:
         """Add files whose paths were free at `version`, and give a version that should hold them all.
 
-        None shows before those ahead of it, none overwrites, and none is accepted if this store's copy is damaged.
+        No record shows before what it names, none overwrites, and none is accepted if this store's copy is damaged.
         """
 
     def confirm(self, version: str, uploads: Sequence[Upload], *, deep: bool) -> dict[str, str]:
@@ -50,11 +55,33 @@ class Remote(Protocol):
         """
 
 
-def open_remote(address: str, *, to_write: bool = False) -> Remote:
+def open_remote(address: str, store: Volume | None, *, to_write: bool = False) -> Remote:
     """Refuse an address that cannot be used. Nothing is asked of the remote yet."""
-    from artifactstore.remote.hub.remote import HubRemote
+    if address.startswith("hf://"):
+        from artifactstore.remote.hub.remote import HubRemote
 
-    return HubRemote(address, to_write=to_write)
+        return HubRemote(address, to_write=to_write)
+    if address.startswith("s3://"):
+        from artifactstore.remote.s3.remote import S3Remote
+
+        return S3Remote(address)
+    if scheme := re.match(r"[^/:.~][^/:]*:|\s*$", address):  # the rest is not shown, since it may hold a password
+        raise BadInputError(
+            f'An address that starts with "{scheme[0]}" is no kind of remote' if scheme[0] else "The address is empty",
+            hint="Write hf://ORG/REPO, s3://BUCKET/PREFIX, or a folder such as ./backup or /mnt/disk/backup.",
+        )
+    from artifactstore.remote.folder import FolderRemote
+
+    return FolderRemote(address, store, to_write=to_write)
+
+
+def fetch_source(store: Volume, source: str, select: Select) -> Fetched:
+    """Store the files that `select` picks from an address that the user gave. This needs `writing`."""
+    if source.startswith("s3://"):
+        from artifactstore.remote.s3.fetch import fetch
+
+        return fetch(store, source, select)
+    return fetch_origin(store, source, select)
 
 
 # An origin comes from a note, which anyone may have written. So it is never opened as a remote of just any kind.

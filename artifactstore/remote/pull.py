@@ -70,7 +70,7 @@ class RemoteIndex:
     """The records that pushes have left at one version. Each is checked against the digest in its name when read."""
 
     def __init__(self, remote: Remote) -> None:
-        self.remote, self.address, self.version = remote, remote.address(), remote.state().version
+        self.remote, self.address, self.version = remote, remote.address(), remote.head()
         self._files: dict[RecordPath, RemoteFile] = {}
         self._read: dict[RecordPath, bytes] = {}
         self._by_subject: dict[tuple[RecordKind, Digest], list[RecordPath]] = defaultdict(list)
@@ -163,9 +163,8 @@ class _Signed:
     cells: list[SignedCell] = field(default_factory=list)
 
 
-def pull(store: Volume, remote: Remote, refs: Sequence[str] = ()) -> Pulled:
+def pull(store: Volume, index: RemoteIndex, refs: Sequence[str] = ()) -> Pulled:
     """Bring in what `refs` mean at the remote, or all of it."""
-    index = RemoteIndex(remote)
     asked = {index.resolve(ref) for ref in refs}
     wanted = asked or {path.digest for path in index.all("manifests", "inputs", "specs")}
     spec_paths = index.about(
@@ -196,7 +195,7 @@ def pull(store: Volume, remote: Remote, refs: Sequence[str] = ()) -> Pulled:
         for digest in (asked | set(taken.values())).intersection(artifacts):
             artifacts[digest] = _from_its_origin(store, artifacts[digest])
     return Pulled(
-        address=remote.address(index.version),
+        address=index.remote.address(index.version),
         downloaded_files=len(files),
         downloaded_bytes=size_of(files),
         artifacts=[PulledArtifact(digest, each.kind, each.only_named) for digest, each in sorted(artifacts.items())],

@@ -20,7 +20,7 @@ from artifactstore.remote.backend import Remote, origin_serves
 from artifactstore.remote.consent import may_be_listed, notes_to_send, require_no_inputs, require_no_paths
 from artifactstore.remote.credentials import require_no_secrets
 from artifactstore.remote.layout import NameRecord, RecordKind, RecordPath
-from artifactstore.remote.transfer import NotFoundError, State, Upload, size_of
+from artifactstore.remote.transfer import NotFoundError, Upload, size_of
 from artifactstore.results.find import locate_result
 from artifactstore.results.pulled import approval_behind, read_envelope, read_provenance
 from artifactstore.store import names, records
@@ -66,7 +66,7 @@ class PushedArtifact(msgspec.Struct, frozen=True):
 
 class Receipt(Record, frozen=True):
     address: str  # pinned
-    commit: str  # the remote's version
+    commit: str | None  # the remote's version; a folder or a bucket has none
     verified: str
     uploaded_files: int
     uploaded_bytes: int
@@ -94,7 +94,8 @@ class Checked(msgspec.Struct, frozen=True):
     """What the remote's newest version holds of all that a push would send."""
 
     safe: bool
-    commit: str | None  # None: there is no such remote, or it may not be seen
+    found: bool  # False: there is no such remote, or it may not be seen
+    commit: str | None
     confirmed_files: int
     only_here: list[OnlyHere]
     left_to_origins: dict[Digest, str]
@@ -308,14 +309,30 @@ def push(
 
 def _send(plan: PushPlan, remote: Remote, consent: Consent, left: dict[Digest, str], *, deep: bool) -> Receipt:
     uploads = _some_uploads(plan, remote)
-    state = _state_if_any(remote)
-    if state is None:  # a push that is refused makes no remote
+    version, confirmed, sent = deliver(plan, uploads, remote, consent, deep=deep)
+    artifacts = [
+        PushedArtifact(digest, plan.label(artifact), remote.prefix + layout.artifact_folder(digest))
+        for digest, artifact in plan.whole.items()
+    ]
+    files = [ConfirmedFile(upload.path, upload.size, upload.digest, confirmed[upload.path]) for upload in uploads]
+    pinned = remote.address(version)
+    receipt = Receipt(pinned, version or None, timestamp(), len(sent), size_of(sent), artifacts, files, left)
+    plan.store.publish({receipt.path: receipt.to_bytes()})
+    return receipt
+
+
+def deliver(
+    plan: PushPlan, uploads: list[Upload], remote: Remote, consent: Consent, *, deep: bool = False
+) -> tuple[str, dict[str, str], list[Upload]]:
+    """The version that holds them all, how each was confirmed there, and those that had to be sent."""
+    version = _head_if_any(remote)
+    if searched := version is None:  # a push that is refused makes no remote
         require_no_secrets(uploads, consent.allowed, consent.signing_key)
-    searched, state = state is None, state or remote.create()
-    if state.public:
+    version = remote.create() if version is None else version
+    if remote.is_public():
         _require_consent(remote, plan, public=consent.public)
 
-    version, confirmed = state.version, remote.confirm(state.version, uploads, deep=deep)
+    confirmed = remote.confirm(version, uploads, deep=deep)
     if absent := [upload for upload in uploads if upload.path not in confirmed]:
         if not searched:
             require_no_secrets(absent, consent.allowed, consent.signing_key)
@@ -326,15 +343,7 @@ def _send(plan: PushPlan, remote: Remote, consent: Consent, left: dict[Digest, s
             f"{remote.address(version)} lacks {count(len(dropped), 'file')} that it accepted, such as {dropped[0]}",
             hint="Keep this store, and run the command again.",
         )
-    artifacts = [
-        PushedArtifact(digest, plan.label(artifact), remote.prefix + layout.artifact_folder(digest))
-        for digest, artifact in plan.whole.items()
-    ]
-    files = [ConfirmedFile(upload.path, upload.size, upload.digest, confirmed[upload.path]) for upload in uploads]
-    pinned = remote.address(version)
-    receipt = Receipt(pinned, version, timestamp(), len(absent), size_of(absent), artifacts, files, left)
-    plan.store.publish({receipt.path: receipt.to_bytes()})
-    return receipt
+    return version, confirmed, absent
 
 
 def check(
@@ -351,7 +360,7 @@ def check(
     """
     with using(store, make_plan, PushPlan.needs) as plan:
         left = plan.leave_to_origins(deep=deep) if leave_to_origins else {}
-        state, confirmed = _confirm_at_newest(remote, _some_uploads(plan, remote), deep=deep)
+        version, confirmed = _confirm_at_newest(remote, _some_uploads(plan, remote), deep=deep)
         writers = slow_writers(store) if plan.is_backup else []
         with using(store, make_plan, PushPlan.needs) as latest:
             latest.whole = {digest: each for digest, each in latest.whole.items() if digest not in left}
@@ -361,17 +370,18 @@ def check(
         if upload.path not in confirmed:
             absent.setdefault(upload.owner, []).append(upload)
     only_here = [OnlyHere(owner, len(files), size_of(files)) for owner, files in absent.items()]
-    return Checked(not only_here, state.version if state else None, len(confirmed), only_here, left)
+    return Checked(not only_here, version is not None, version or None, len(confirmed), only_here, left)
 
 
-def _confirm_at_newest(remote: Remote, uploads: list[Upload], *, deep: bool) -> tuple[State | None, dict[str, str]]:
+def _confirm_at_newest(remote: Remote, uploads: list[Upload], *, deep: bool) -> tuple[str | None, dict[str, str]]:
     """Only the first look reads files, so a later one is quick, and even a busy remote is soon caught up with."""
-    state, confirmed = None, {}
-    for _ in range(MOST_LOOKS):
-        if (newest := _state_if_any(remote)) == state:
+    version, confirmed = None, {}
+    for look in range(MOST_LOOKS):
+        newest = _head_if_any(remote)
+        if newest == version and (newest or look > 1):  # without versions, only a second look can show a change
             break
-        state, confirmed = newest, remote.confirm(newest.version, uploads, deep=deep) if newest else {}
-    return state, confirmed
+        version, confirmed = newest, {} if newest is None else remote.confirm(newest, uploads, deep=deep)
+    return version, confirmed
 
 
 def _some_uploads(plan: PushPlan, remote: Remote) -> list[Upload]:
@@ -381,9 +391,9 @@ def _some_uploads(plan: PushPlan, remote: Remote) -> list[Upload]:
     return uploads
 
 
-def _state_if_any(remote: Remote) -> State | None:
+def _head_if_any(remote: Remote) -> str | None:
     with suppress(NotFoundError):
-        return remote.state()
+        return remote.head()
     return None
 
 
@@ -391,7 +401,7 @@ def _require_consent(remote: Remote, plan: PushPlan, *, public: bool) -> None:
     if not public:
         raise BadInputError(
             f"{remote.address()} is public, so anyone could read what is pushed",
-            hint="If that is meant, add --public. What `push` makes is private.",
+            hint="If that is meant, add --public. A repo or a folder that `push` makes is private.",
         )
     if not plan.may_be_public:
         raise BadInputError(

@@ -4,6 +4,7 @@ What goes up is checked against its digest as it is read. What comes down is che
 enters the store. A few transfers run at a time, and a failure or an interrupt ends the wait even while one hangs.
 """
 
+import hashlib
 import io
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,11 +20,11 @@ from artifactstore.store.disk import BLOCK
 from artifactstore.store.hashing import hash_blocks, stage_stream
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry
-from manifests.digest import Digest, digest_of
+from manifests.digest import Digest, digest_of, from_hex
 from manifests.errors import BadInputError, IntegrityError
 
 CONNECTIONS = 8
-# What has arrived is stored this often, so that a download that is cut off goes on from there.
+# What has arrived is stored this often, so that a transfer that is cut off goes on from there.
 FILES_A_BATCH = 500
 BYTES_A_BATCH = 8 * 2**30
 
@@ -32,27 +33,23 @@ READ_BACK = "read back"  # the way of confirming a file that every remote has
 T = TypeVar("T")
 R = TypeVar("R")
 
-_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+_abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())
 
 
 class NotFoundError(BadInputError):
     """What an address names does not exist, or may not be seen."""
 
 
-class State(NamedTuple):
-    version: str
-    public: bool
-
-
 class RemoteFile(NamedTuple):
     path: str
     size: int
     read: Callable[[], Iterable[bytes]]  # from the remote itself and no cache, unchecked, and no more than `size`
+    tag: str = ""  # changes when the bytes do, where the remote has no versions to tell that by
 
 
 class Fetched(NamedTuple):
     entries: list[Entry]
-    origin: str  # pinned, so that it always means these files
+    origin: str | None  # pinned, so that it always means these files; None where no address does
 
 
 class Upload(NamedTuple):
@@ -91,6 +88,22 @@ class Upload(NamedTuple):
         self.require(digest_of(content))
         return content
 
+    def blocks(self, size: int = BLOCK) -> Iterator[bytes]:
+        """All of this size but the last, and checked before the last is given."""
+        hasher, left = hashlib.sha256(), self.size
+        with self.open() as file:
+            while True:
+                stop_if_abandoned()
+                block = file.read(wanted := min(size, left))
+                while len(block) < wanted and (more := file.read(wanted - len(block))):
+                    block += more
+                hasher.update(block)
+                if len(block) < wanted or not (left := left - wanted):
+                    break
+                yield block
+        self.require(from_hex(hasher.hexdigest()))
+        yield block
+
     def file_or_bytes(self) -> str | bytes:
         """For a library that does its own reading, at the moment that it does. Not yet checked."""
         return materialise(self.store, self.digest) if self.record is None else self.record
@@ -106,10 +119,10 @@ class Upload(NamedTuple):
                 hint="Run `artstore verify`, and add the file again from a good copy.",
             )
 
-    def conflict(self, remote: str, evidence: str) -> IntegrityError:
+    def conflict(self, remote: str, evidence: str, hint: str = "") -> IntegrityError:
         return IntegrityError(
             f"{remote} holds other bytes at {self.path} ({self.owner}), going by {evidence}",
-            hint="Nothing there is ever overwritten. Keep this store, and push to another address.",
+            hint=hint or "Nothing there is ever overwritten. Keep this store, and push to another address.",
         )
 
 
@@ -144,19 +157,19 @@ def download(store: Volume, remote: str, downloads: Sequence[Download]) -> list[
 
     digests: list[Digest] = []
     with store.writing() as staging, track("Downloading", size_of(each.file for each in downloads), "bytes") as advance:
-        for batch in _batches(downloads):
+        for batch in batches(downloads, lambda each: each.file.size):
             received = in_parallel(receive, batch)
             publish_blobs(store, staging, dict(received))
             digests += [digest for digest, _ in received]
     return digests
 
 
-def _batches(downloads: Sequence[Download]) -> Iterator[list[Download]]:
+def batches(files: Sequence[T], size_of_one: Callable[[T], int]) -> Iterator[list[T]]:
     batch, size = [], 0
-    for number, each in enumerate(downloads, 1):
+    for number, each in enumerate(files, 1):
         batch.append(each)
-        size += each.file.size
-        if len(batch) == FILES_A_BATCH or size >= BYTES_A_BATCH or number == len(downloads):
+        size += size_of_one(each)
+        if len(batch) == FILES_A_BATCH or size >= BYTES_A_BATCH or number == len(files):
             yield batch
             batch, size = [], 0
 
@@ -168,7 +181,7 @@ def in_parallel(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
     numbers, abandoned = iter(range(len(items))), threading.Event()
 
     def work() -> None:
-        _abandoned.set(abandoned)
+        _abandoned.set((*_abandoned.get(), abandoned))  # an action may have parallel parts of its own
         for number in numbers:
             try:
                 stop_if_abandoned()
@@ -190,5 +203,5 @@ def in_parallel(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def stop_if_abandoned() -> None:
     """For long actions to call now and then."""
-    if (abandoned := _abandoned.get()) and abandoned.is_set():
+    if any(each.is_set() for each in _abandoned.get()):
         raise CancelledError

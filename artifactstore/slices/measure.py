@@ -170,7 +170,7 @@ def _tokenizer_folder(store: Volume, source: str | None) -> Iterator[Path | None
     if source is None or Path(source).is_dir():
         yield Path(source) if source else None
         return
-    if Source.parse(source).scheme == "hub":
+    if Source.parse(source).is_remote:
         artifact = add(store, source, select=_tokenizer_files, kind="files")
     else:
         artifact = resolve(store, source)

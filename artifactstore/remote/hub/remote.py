@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from artifactstore.remote.hub.address import Address
 from artifactstore.remote.hub.client import Client
 from artifactstore.remote.hub.confirm import Confirmer
-from artifactstore.remote.transfer import NotFoundError, RemoteFile, State, Upload
+from artifactstore.remote.transfer import NotFoundError, RemoteFile, Upload
 from manifests.errors import BadInputError
 
 
@@ -17,19 +17,24 @@ class HubRemote:
         self.prefix = f"{self._address.path}/" if self._address.path else ""
         self._client = Client(self._address)
         self._confirmer = Confirmer(self._client)
+        self._is_private = False
 
-    def address(self, version: str | None = None) -> str:
+    def address(self, version: str = "") -> str:
         return str(self._address.at(version) if version else self._address)
 
-    def state(self) -> State:
+    def head(self) -> str:
         head = self._client.head()
-        return State(head.sha, public=not head.private)
+        self._is_private = head.private
+        return head.sha
 
-    def create(self) -> State:
+    def create(self) -> str:
         if self._address.revision != "main":
             raise NotFoundError(f"{self._address} does not exist", hint="Leave out the part after @.")
         self._client.create()
-        return self.state()
+        return self.head()
+
+    def is_public(self) -> bool:
+        return not self._is_private
 
     def list_files(self, version: str, folder: str) -> list[RemoteFile]:
         entries = self._client.tree(version, folder, recursive=True)

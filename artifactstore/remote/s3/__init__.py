@@ -1,0 +1,1 @@
+"""S3, and the servers that speak like it."""
