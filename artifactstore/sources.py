@@ -20,6 +20,7 @@ from artifactstore.store.gc import keep_reserve
 from artifactstore.store.ingest import GIT, Listing, Select, ingest, scan
 from artifactstore.store.refs import resolve
 from artifactstore.store.volume import Volume
+from artifactstore.text import printable
 from manifests.artifact import Entry, Kind, folders_of
 from manifests.digest import PREFIX, Digest
 from manifests.errors import BadInputError
@@ -48,6 +49,12 @@ class Source:
     @property
     def is_remote(self) -> bool:
         return self.scheme in ("hub", "s3")
+
+    @property
+    def name(self) -> str:
+        """What to call it in a record: one on disk or in a bucket without its folders, any other as it was written."""
+        is_private = self.scheme in ("path", "s3")
+        return printable(os.path.basename(os.path.abspath(self.text)) if is_private else self.text)
 
     @property
     def is_glob(self) -> bool:

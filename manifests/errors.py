@@ -20,10 +20,21 @@ class StoreBusyError(ArtstoreError):
     """Another process got in the way of a write. The same command may well succeed later."""
 
 
+class NotPushedError(ArtstoreError):
+    """The result is sealed, and the remote that it should be synced to does not hold it."""
+
+
 class BadInputError(ArtstoreError):
     """A file, recipe or argument cannot be used as it is."""
 
     exit_code = 2
+
+
+class RecipeError(BadInputError):
+    """A mistake at one place in a recipe, which a caller that made the recipe can name in its own terms."""
+
+    keys: tuple[str, ...] = ()
+    problem = ""
 
 
 class NewerFormatError(BadInputError):

@@ -17,6 +17,7 @@ from artifactstore.progress import shown_on
 from manifests.errors import ArtstoreError
 
 SECTIONS = {
+    "Compare": ("compare",),
     "Start": ("demo", "init"),
     "Store": ("add", "slice", "get", "tag", "untag", "average", "withdraw"),
     "Browse": ("ls", "show", "diff", "lineage"),
@@ -61,10 +62,8 @@ def cli() -> None:
     """Store checkpoints by content, and compare them under an approved spec.
 
     \b
-    In a folder that holds artstore.toml:
-      artstore prepare
-      artstore approve spec.json
-      artstore eval --worker
+    Example:
+      artstore compare distilbert/distilgpt2 runs/best --data val.jsonl
     """
 
 
@@ -73,14 +72,14 @@ class _Terminated(BaseException):
 
 
 class _Warnings(logging.Handler):
-    """Shows each of the library's warnings once."""
+    """Shows each of the library's warnings and notices once."""
 
     def __init__(self, app: App) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__(logging.INFO)
         self._say = functools.cache(app.say)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._say(f"warning: {record.getMessage()}")
+        self._say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 def run(held_signals: set[signal.Signals]) -> int:
@@ -88,6 +87,7 @@ def run(held_signals: set[signal.Signals]) -> int:
     app = App(json="--json" in sys.argv)  # also when click gives up before it reaches the option
     signal.signal(signal.SIGTERM, _terminate)
     logging.getLogger("artifactstore").addHandler(_Warnings(app))
+    logging.getLogger("artifactstore").setLevel(logging.INFO)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, held_signals)
         with shown_on(display_for(app)):

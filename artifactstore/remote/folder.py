@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from artifactstore.progress import Advance
+from artifactstore.progress import Advance, track
 from artifactstore.remote.layout import RECORDS, RecordKind
 from artifactstore.remote.plain import OWN, TRIES, PlainRemote, holds
 from artifactstore.remote.transfer import (
@@ -25,6 +25,7 @@ from artifactstore.remote.transfer import (
     Upload,
     batches,
     in_parallel,
+    size_of,
     stop_if_abandoned,
 )
 from artifactstore.store.cache import stamp_of
@@ -131,15 +132,16 @@ class FolderRemote(PlainRemote):
         """Gives those that did not read back as they were written."""
         staged = {upload.path: unique_path(OWN) for upload in uploads}
 
-        def has_arrived(upload: Upload) -> bool:
+        def has_arrived(read: Advance, upload: Upload) -> bool:
             file = self._file(staged[upload.path])
-            return file is not None and holds(file, upload, lambda amount: advance(0))
+            return file is not None and holds(file, upload, read)
 
         mode = self._root.stat().st_mode & 0o444
         try:
             in_parallel(lambda upload: self._copy(upload, staged[upload.path], mode, advance), uploads)
             self._flush([f"{self._root}/{path}" for path in staged.values()])
-            arrived = dict(zip(staged, in_parallel(has_arrived, uploads), strict=True))
+            with track("Verifying", size_of(uploads), "bytes") as read:
+                arrived = dict(zip(staged, in_parallel(partial(has_arrived, read), uploads), strict=True))
             self._name({path: staged[path] for path in staged if arrived[path]})
         finally:
             for path in staged.values():

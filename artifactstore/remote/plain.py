@@ -77,7 +77,7 @@ class PlainRemote(ABC):
         return get_args(RecordKind).index(record.kind) if record else -1
 
 
-def holds(file: RemoteFile, upload: Upload, advance: Advance | None = None) -> bool:
+def holds(file: RemoteFile, upload: Upload, advance: Advance) -> bool:
     return file.size == upload.size and hash_blocks(file.read(), advance) == upload.digest
 
 

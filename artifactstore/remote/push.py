@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, Self, get_args
 import msgspec
 
 from artifactstore.approval.keys import SigningKey
-from artifactstore.approval.signing import SignedCell
+from artifactstore.approval.signing import SignedCell, SignedTime
 from artifactstore.remote import layout
 from artifactstore.remote.backend import Remote, origin_serves
 from artifactstore.remote.consent import may_be_listed, notes_to_send, require_no_inputs, require_no_paths
@@ -118,6 +118,7 @@ class PushPlan:
         self.results: set[Digest] = set()
         self._specs: set[Digest] = set()
         self._named: dict[Digest, Artifact] = {}  # their manifests travel, with or without their files
+        self.chunk_records: set[str] = set()  # the paths of those that it signs for
         self._chunks: dict[Digest, str] = {}
         self._records: dict[RecordPath, tuple[bytes, str]] = {}
 
@@ -136,6 +137,23 @@ class PushPlan:
         plan = cls(store, with_inputs=True)
         plan._add_everything(cache(key))
         plan.is_backup, plan.may_be_public = True, may_be_public
+        return plan
+
+    @classmethod
+    def of_progress(cls, store: Volume, used: SignedTime, key: SigningKey, pushed: Collection[str]) -> Self:
+        """A running spec, its time, and its finished chunks but for those whose records' paths are in `pushed`."""
+        plan = cls(store, with_inputs=False)
+        plan._add_spec(used.spec)
+        plan._add_record("times", (used.spec,), encode(used.envelope), _work_of(used.spec))
+        for signed in plan._own_cells(used.spec, lambda: key, pushed):
+            plan._add_cell(used.spec, signed, encode(signed.envelope))
+        return plan
+
+    @classmethod
+    def of_sealed_run(cls, store: Volume, spec: Digest) -> Self:
+        """Its result, whatever that holds, since it goes where the chunks went. The inputs stay."""
+        plan = cls(store, with_inputs=False)
+        plan._add_result(spec, SpecPaths(spec).seal)
         return plan
 
     def uploads(self, prefix: str) -> list[Upload]:
@@ -192,7 +210,10 @@ class PushPlan:
                 load_spec(self.store, digest)  # a newer one would otherwise be said to have no result
             if artifact is None or artifact.kind == "result":
                 located = locate_result(self.store, ref)
-                if located.result not in (None, self._add_result(located.spec, located.path)):
+                result = self._add_result(located.spec, located.path)
+                if not self._with_inputs:
+                    require_no_inputs(self.store, load_spec(self.store, located.spec).spec, self.whole[result])
+                if located.result not in (None, result):
                     raise IntegrityError(
                         f"{ref} is not the signed result of its spec, {short(located.spec)}",
                         hint="Name the spec to push the signed one. `artstore audit` says what differs.",
@@ -245,8 +266,6 @@ class PushPlan:
     def _add_result(self, spec: Digest, path: str) -> Digest:
         signed = read_provenance(self.store, spec, path)
         approval, artifact = approval_behind(self.store, signed), load_artifact(self.store, signed.result)
-        if not self._with_inputs:
-            require_no_inputs(self.store, load_spec(self.store, spec).spec, artifact)
         self._add_spec(spec)
         self._add_artifact(artifact, whole=True)
         owner, approval_path = self.label(artifact), SpecPaths(spec).approval(approval.digest)
@@ -256,22 +275,26 @@ class PushPlan:
         return signed.result
 
     def _add_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> None:
-        owner = f"finished work of spec {short(spec)}"
-        pulled = pulled_for(self.store, spec, "cell")
-        cells = [(SignedCell.verify(read_envelope(self.store, path)), self._stored(path)) for path in pulled]
-        cells += [(signed, encode(signed.envelope)) for signed in self._own_cells(spec, key)]
-        for signed, data in cells:
-            self._chunks |= dict.fromkeys(signed.chunks.values(), owner)
-            self._add_record("cells", (spec,), data, owner)
+        for path in pulled_for(self.store, spec, "cell"):
+            self._add_cell(spec, SignedCell.verify(read_envelope(self.store, path)), self._stored(path))
+        for signed in self._own_cells(spec, key):
+            self._add_cell(spec, signed, encode(signed.envelope))
 
-    def _own_cells(self, spec: Digest, key: Callable[[], SigningKey]) -> Iterator[SignedCell]:
+    def _add_cell(self, spec: Digest, signed: SignedCell, data: bytes) -> None:
+        self._chunks |= dict.fromkeys(signed.chunks.values(), _work_of(spec))
+        self._add_record("cells", (spec,), data, _work_of(spec))
+
+    def _own_cells(
+        self, spec: Digest, key: Callable[[], SigningKey], but: Collection[str] = ()
+    ) -> Iterator[SignedCell]:
         for cell in load_spec(self.store, spec).spec.cell_keys:
             for environment in digests_in(self.store, f"{CHUNKS}/{to_hex(cell)}"):
-                if chunks := self._sound_chunks(chunk_folder(cell, environment)):
+                if chunks := self._sound_chunks(folder := chunk_folder(cell, environment), but):
+                    self.chunk_records |= {f"{folder}/{number}" for number in chunks}
                     yield SignedCell.sign(key(), cell, environment, chunks)
 
-    def _sound_chunks(self, folder: str) -> dict[int, Digest]:
-        numbers = records.numbers(self.store, folder)
+    def _sound_chunks(self, folder: str, but: Collection[str]) -> dict[int, Digest]:
+        numbers = (number for number in records.numbers(self.store, folder) if f"{folder}/{number}" not in but)
         found = {number: records.read(self.store, f"{folder}/{number}", ChunkRecord) for number in numbers}
         return {number: chunk.blob for number, chunk in found.items() if chunk and has_blob(self.store, chunk.blob)}
 
@@ -285,6 +308,10 @@ class PushPlan:
 
     def _stored(self, path: str) -> bytes:
         return read_file(self.store.path(path))
+
+
+def _work_of(spec: Digest) -> str:
+    return f"finished work of spec {short(spec)}"
 
 
 def _has_files(artifact: Artifact) -> bool:

@@ -5,8 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 CLONE_NEWNET = 0x40000000
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key-0123456789"
@@ -106,3 +111,70 @@ class Server:
     def close(self):
         self.process.kill()
         self.process.wait()
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    body: bytes
+
+
+class Proxy:
+    """Stands between clients and a server. `on_request` may give another body to pass on, or raise `Cut`."""
+
+    def __init__(self, server):
+        self.requests, self.on_request, self.on_answer = [], lambda request: None, lambda request, body: body
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Relay, self, server.port))
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self._http.shutdown()
+        self._http.server_close()
+
+
+class Cut(Exception):  # noqa: N818
+    """The connection breaks, once the server has had this much of the body."""
+
+    def __init__(self, after=0):
+        self.after = after
+
+
+class _Relay(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def __init__(self, proxy, port, *arguments):
+        self._proxy, self._port = proxy, port
+        with suppress(ConnectionError):
+            super().__init__(*arguments)
+
+    def relay(self):
+        request = Request(self.command, self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        with closing(HTTPConnection("127.0.0.1", self._port)) as server:
+            try:
+                body = self._proxy.on_request(request) or request.body
+            except Cut as cut:
+                if cut.after:
+                    server.request(request.method, request.path, request.body[: cut.after], headers)
+                self.close_connection = True
+                return
+            server.request(request.method, request.path, body or None, headers)
+            answer = server.getresponse()
+            content = answer.read()
+        self._proxy.requests.append(request)
+        self.send_response_only(answer.status)
+        for name, value in answer.getheaders():
+            if name != "Transfer-Encoding":
+                self.send_header(name, value)
+        if answer.getheader("Content-Length") is None:
+            self.send_header("Content-Length", len(content))
+        self.end_headers()
+        self.wfile.write(passed_on := self._proxy.on_answer(request, content))
+        self.close_connection |= len(passed_on) < len(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
+
+    def log_message(self, *arguments):
+        pass

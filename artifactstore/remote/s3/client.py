@@ -5,6 +5,7 @@ Nothing here checks content. The callers hash what they read.
 
 import os
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from manifests.errors import ArtstoreError, BadInputError
 SCHEME = "s3://"
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0
+SILENCE_WHILE_COPYING = 900.0  # a server may say nothing while it joins or copies a large file
 RANGE_BYTES = 8 * 2**20
 RANGES_AT_ONCE = 4
 TRIES = 3  # of an answer that breaks off, which boto3 does not ask for again
@@ -59,7 +61,7 @@ class Refusal(NamedTuple):
 class Client:
     def __init__(self, address: Address) -> None:
         require_extra("s3", "boto3", "An s3:// address")
-        self.address = address
+        self.address, self._connecting = address, threading.Lock()
 
     @cached_property
     def _session(self) -> Any:
@@ -71,12 +73,16 @@ class Client:
     def _s3(self) -> Any:
         return self._connect()
 
-    def _connect(self, **options: Any) -> Any:
+    @cached_property
+    def _patient_s3(self) -> Any:
+        return self._connect(SILENCE_WHILE_COPYING)
+
+    def _connect(self, silence: float = 0, **options: Any) -> Any:
         from botocore.config import Config
 
         config = Config(
             connect_timeout=CONNECT_SECONDS,
-            read_timeout=SILENCE_SECONDS,
+            read_timeout=silence or SILENCE_SECONDS,
             retries={"mode": "standard"},
             max_pool_connections=CONNECTIONS * RANGES_AT_ONCE,
             parameter_validation=False,
@@ -94,7 +100,7 @@ class Client:
 
     def call(self, operation: str, **request: Any) -> dict[str, Any]:
         with self._explaining():
-            return dict(getattr(self._s3, operation)(Bucket=self.address.bucket, **request))
+            return self._request(operation, request)
 
     def attempt(self, operation: str, *expected: int, **request: Any) -> dict[str, Any] | Refusal:
         """Like `call`, but an answer with one of the expected statuses is no failure."""
@@ -102,11 +108,16 @@ class Client:
 
         with self._explaining():
             try:
-                return dict(getattr(self._s3, operation)(Bucket=self.address.bucket, **request))
+                return self._request(operation, request)
             except ClientError as error:
                 if (refusal := _refusal(error)).status not in expected or refusal.code in (*_BAD_KEYS, "NoSuchBucket"):
                     raise
                 return refusal
+
+    def _request(self, operation: str, request: dict[str, Any]) -> dict[str, Any]:
+        with self._connecting:  # a session may not be shared between threads
+            s3 = self._patient_s3 if operation in ("copy_object", "complete_multipart_upload") else self._s3
+        return dict(getattr(s3, operation)(Bucket=self.address.bucket, **request))
 
     def anyone_can_read(self, key: str) -> bool:
         """Asks for it without credentials."""
@@ -149,8 +160,9 @@ class Client:
 
     def _by_listing(self, keys: Sequence[str]) -> tuple[dict[str, RemoteFile], list[str]]:
         """What it finds, and what it leaves open. It stops once it has cost as much as asking for each key."""
-        found, wanted = {}, set(keys)
-        prefix = os.path.commonprefix(list(keys)).rpartition("/")[0] + "/"
+        found: dict[str, RemoteFile] = {}
+        wanted = set(keys)
+        prefix = os.path.commonpath([key.rpartition("/")[0] for key in keys]) + "/"
         for _, (files, more) in zip(range(-(-(len(keys) - 2) // HEADS_A_PAGE)), self.pages(prefix), strict=False):
             found |= {file.path: file for file in files if file.path in wanted}
             if not more:

@@ -39,6 +39,10 @@ def fetch(store: Volume, source: str, select: Select) -> Fetched:
     return Fetched([Entry(path, file.size, added[names[path]]) for path, file in files.items()], origin=None)
 
 
+def list_paths(source: str) -> list[str]:
+    return list(_list_files(Client(Address.parse(source))))
+
+
 def _list_files(client: Client) -> dict[str, RemoteFile]:
     """The files, by the paths that they will have in an artifact."""
     path = client.address.path

@@ -14,7 +14,7 @@ from base64 import b64encode
 from collections.abc import Iterator
 from typing import Any
 
-from artifactstore.progress import Advance
+from artifactstore.progress import Advance, track
 from artifactstore.remote.plain import holds
 from artifactstore.remote.s3.client import Client, Refusal, tag_of
 from artifactstore.remote.transfer import CONNECTIONS, Upload, in_parallel
@@ -58,8 +58,9 @@ def send_and_read_back(client: Client, upload: Upload, incoming: str, advance: A
     transfer = _Transfer(client, upload, start + os.urandom(8).hex(), advance, strict=False)
     transfer.run(resuming=start)
     try:
-        if not ((file := client.head(transfer.key)) and holds(file, upload, lambda amount: advance(0))):
-            raise NotArrivedError
+        with track("Verifying", upload.size, "bytes") as read:
+            if not ((file := client.head(transfer.key)) and holds(file, upload, read)):
+                raise NotArrivedError
         if not client.head(upload.path):
             client.call("copy_object", Key=upload.path, CopySource={"Bucket": client.address.bucket, "Key": file.path})
     finally:
