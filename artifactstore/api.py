@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from manifests.run import Job
     from manifests.trust import Role
 
-SpecRef: TypeAlias = SpecDocument | Path | str
+SpecRef: TypeAlias = "SpecDocument | SealedResult | Path | str"
 Key: TypeAlias = Path | str | None
 InMemory: TypeAlias = Any  # a model, a tokenizer or rows, of libraries that are not imported here
 
@@ -182,6 +182,8 @@ class Store:
         It shows what would be signed and asks, unless `yes`. `confirm` does both in its place, as for `approve`.
         """
         from artifactstore.recipes.compare import Arguments, prepare_comparison, require_present
+        from artifactstore.runs.devices import DeviceRequest
+        from artifactstore.runs.head_start import head_start
 
         asked = Arguments(
             (baseline, *candidates), data, task, evaluator, tokenizer, params, set, gate, budget, title, keys
@@ -191,8 +193,9 @@ class Store:
 
             require_replaceable(Path(report))
         require_present(self._folder.if_any(), asked, Path(save) if save else None)
-        prepared = prepare_comparison(self._folder.open(create=True), asked, Path(save) if save else None)
-        sealed = self._approve_and_eval(prepared, yes=yes, confirm=confirm, key=key, devices=devices, jobs=jobs)
+        with head_start(DeviceRequest(devices, jobs)) as start:
+            prepared = prepare_comparison(self._folder.open(create=True), asked, Path(save) if save else None, start)
+            sealed = self._approve_and_eval(prepared, yes=yes, confirm=confirm, key=key, devices=devices, jobs=jobs)
         if report:
             self.report(prepared.document).save(report)
         return sealed
@@ -345,6 +348,12 @@ class Store:
         """Copy an artifact's files, or those of a spec's result, into the new or empty folder `dest`."""
         return self.files(ref).artifact.get(dest)
 
+    def folder(self, ref: str) -> Path:
+        """A checked folder of an artifact's files to load from, with no copy. It lasts until this process ends."""
+        from artifactstore.store.links import linked_until_exit
+
+        return linked_until_exit(self._volume, self.files(ref).artifact.digest)
+
     def measure(
         self,
         ref: str,
@@ -447,6 +456,7 @@ class Store:
         """The spec in a file (stored or not), the one with a digest or prefix, or the one behind a result."""
         if isinstance(spec, SpecDocument):
             return spec
+        spec = _ref(spec)
         if os.path.isfile(spec) or (not is_store(self.root) and str(spec).endswith(".json")):
             return refs.read_spec_file(Path(spec))
         if specs.has_spec_records(self._volume, digest := refs.identify(self._volume, str(spec))):
@@ -617,7 +627,13 @@ class Store:
     def _with_caveats(self, sealed: SealedResult) -> SealedResult:
         from artifactstore.caveats import caveats_of
 
-        return replace(sealed, caveats=caveats_of(self.spec(sealed.result.spec).spec, sealed.result))
+        def html() -> str:
+            from artifactstore.report.notebook import result_html
+
+            return result_html(spec, sealed.result)
+
+        spec = self.spec(sealed.result.spec).spec
+        return replace(sealed, caveats=caveats_of(spec, sealed.result), _repr_html_=html)
 
     def audit(self, ref: SpecRef, trust: Sequence[Path | str] = ()) -> Audit:
         """Check a result's chain offline. Public keys in `trust`, as files or lines, replace this store's own."""
@@ -733,8 +749,10 @@ class Store:
 
 
 def _file(spec: SpecRef) -> Path | None:
-    return Path(spec) if not isinstance(spec, SpecDocument) and os.path.isfile(spec) else None
+    return Path(spec) if isinstance(spec, os.PathLike | str) and os.path.isfile(spec) else None
 
 
 def _ref(spec: SpecRef) -> str:
-    return spec.digest if isinstance(spec, SpecDocument) else str(spec)
+    if isinstance(spec, os.PathLike | str):
+        return str(spec)
+    return spec.digest if isinstance(spec, SpecDocument) else spec.result.spec
