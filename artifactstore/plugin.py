@@ -31,6 +31,11 @@ class BaseParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     # The fields that only `plan` and `summarise` read. They are in no chunk's key, and `compute` gets their defaults.
     summary_only: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def column_keys(self) -> tuple[str, ...]:
+        """Keys of a slice, such as `gold`, that bind to the column of their own name only when an evaluator asks."""
+        return ()
+
     def for_compute(self) -> Self:
         fields = (field for field in msgspec.structs.fields(self) if field.name in self.summary_only)
         return msgspec.structs.replace(self, **{field.name: _default(field) for field in fields})

@@ -69,3 +69,8 @@ def parse_duration(text: str) -> float:
     if not re.fullmatch(f"(?:{_DURATION})+", written) or not 0 < seconds < 1e10:
         raise BadInputError(f'"{text}" is not a duration', hint='Write it like "90s", "10m", "1h30m" or "7d".')
     return seconds
+
+
+def shorten(text: str, most: int) -> str:
+    """Cut out the middle, since names that are alike differ at either end."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"

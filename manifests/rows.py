@@ -6,6 +6,8 @@ import msgspec
 
 ROWS_FILE = "rows.jsonl"
 
+Choice = str | tuple[dict[str, Any], ...]  # text, or turns of a chat
+
 
 class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     """One line of a slice. It holds text, a prompt (with or without a completion), messages, token ids or moves."""
@@ -23,4 +25,7 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     targets: tuple[tuple[int, int], ...] | None = None
     tools: tuple[dict[str, Any], ...] | None = None  # these two go to the chat template with `messages`
     chat_template_kwargs: dict[str, Any] | None = None
+    choices: tuple[Choice, ...] | None = None  # each goes on from the prompt or the messages, which hold no answer
+    gold: int | str | None = None  # the right one of the choices, from 0, or without any the right answer
+    shots: str | tuple[dict[str, Any], ...] | None = None  # answered examples, which a model reads before the prompt
     columns: dict[str, Any] = {}  # other columns that the recipe or the evaluator asked to keep

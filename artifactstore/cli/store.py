@@ -21,6 +21,9 @@ _COLUMNS = {
     "tokens": "token ids",
     "answer-start": "the first target among the token ids",
     "moves": "chess moves in UCI",
+    "gold": "right answers: an index from 0, a letter or the text",
+    "chosen": "the better answers of pairs",
+    "rejected": "the worse answers of pairs",
     "id": "row ids",
     "group": "groups, by which error bars are clustered",
 }
@@ -61,10 +64,15 @@ def _column_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--name", help="A name for the slice.")
 @click.option("--parent", "parents", multiple=True, metavar="REF", help="An artifact that it was made from.")
 @_column_options
+@click.option("--choices", metavar="COLUMN,…", help="The column or field with a list of choices, or several columns.")
+@click.option("--choice-labels", metavar="A,B,…", help="Score these in place of the choices' own words.")
+@click.option("--gold-as", type=click.Choice(["index", "from-1", "letter", "text"]), help="How to read --gold.")
 @click.option("--no-id", is_flag=True, help="Number the rows, even if a column is named id.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="A further column to keep.")
 @click.option("--template", metavar="JINJA", help="A template for the prompts, or its file.")
 @click.option("--chat", is_flag=True, help="Make each prompt a user's turn.")
+@click.option("--shots", **POSITIVE, help="Put N answered examples before each row.")
+@click.option("--shots-from", metavar="SOURCE", help="Where the examples are.  [default: the rows' own source]")
 @click.option("--slice", metavar="NAME", help="Samples: which of the result's slices.")
 @click.option("--answers", metavar="WHOSE", help="Samples: own, baseline or a model's name.")
 @click.option("--verdicts", metavar="FILE", help="Samples: a checker's verdicts.")
@@ -124,6 +132,13 @@ def recipe_keys(options: dict[str, Any]) -> dict[str, Any]:
     options["expect"] = {"rows": options.pop("expect_rows")}
     options["quoting"] = not options.pop("no_quoting")
     options["where"] = _conditions(options["where"])
+    for key in ("choices", "choice_labels"):
+        if "," in (options[key] or ""):
+            options[key] = [name.strip() for name in options[key].split(",")]
+    if source := options.pop("shots_from"):
+        if not options["shots"]:
+            raise click.UsageError("Say how many examples to take, with --shots.")
+        options["shots"] = {"source": source, "n": options["shots"]}
     if options.pop("no_id"):
         options["id"] = False
     return _given(options)

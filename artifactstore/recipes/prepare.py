@@ -15,6 +15,7 @@ from artifactstore.outputs import write_whole
 from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
 from artifactstore.recipes.recipe import Recipe
 from artifactstore.slices.build import bind_slice, require_expected_targets
+from artifactstore.slices.recipe import with_column_keys
 from artifactstore.slices.split import split_caveats
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
@@ -157,9 +158,10 @@ def _plan(
     given_tokenizer: Container[str],
 ) -> tuple[Plan, list[Slice], list[str]]:
     training = sorted({digest for model in models for digest in model.trained_on})
+    asked = {name: with_column_keys(options, params.column_keys) for name, options in recipe.slices.items()}
     slices = [
         bind_slice(store, name, options, recipe.folder, keep=_named_columns(params), training=training)
-        for name, options in recipe.slices.items()
+        for name, options in asked.items()
     ]
     with InputFiles(store, quick=True) as files:
         loadable = [replace(each, given_tokenizer=each.name in given_tokenizer) for each in files.model_files(models)]

@@ -244,8 +244,3 @@ def _left_out(spec: Spec) -> str:
         if reasons := ", ".join(dict.fromkeys(counts)):
             sentences.append(f"Left out of {bound.name}: {reasons}.")
     return " ".join(sentences)
-
-
-def shorten(text: str, most: int) -> str:
-    """Cut out the middle, since names that are alike differ at either end."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"

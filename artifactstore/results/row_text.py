@@ -145,6 +145,9 @@ def _passages(row: Row) -> list[str]:
     passages = [each for each in (row.text, row.prompt, row.completion, row.moves and " ".join(row.moves)) if each]
     if row.messages:
         passages += strings_in([turn.get("content") for turn in row.messages])
+    if row.gold is not None or row.shots:
+        answers = (each if isinstance(each, str) else [turn["content"] for turn in each] for each in row.choices or ())
+        passages += filter(None, strings_in([*answers, row.gold, row.shots if isinstance(row.shots, str) else None]))
     return passages
 
 

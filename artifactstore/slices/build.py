@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,9 +25,11 @@ from artifactstore.slices.files import Finder, finding, reader_for, refuse_optio
 from artifactstore.slices.held_out import IN_TRAINING, audit_rows
 from artifactstore.slices.origin import source_fact
 from artifactstore.slices.prompts import Prompts
+from artifactstore.slices.questions import Questions
 from artifactstore.slices.readers.reader import SourceFile
-from artifactstore.slices.recipe import RESULT_KEYS, RowsRecipe, SliceRecipe, refuse_keys
+from artifactstore.slices.recipe import QUESTION_KEYS, RESULT_KEYS, RowsRecipe, SliceRecipe, refuse_keys
 from artifactstore.slices.selection import cross, select
+from artifactstore.slices.shots import shots_recipe, with_shots
 from artifactstore.slices.split import SourceRow
 from artifactstore.slices.stored import content_key, read_rows, write_rows
 from artifactstore.slices.texts import with_calls_as_text
@@ -119,11 +121,22 @@ def _rows(
             source = _noting_keys(source, bare)
         return select(finder.store, source, part, counts, Path(tempfile.mkdtemp(dir=work)))
 
-    if recipe.cross is None:
-        return rows_of(recipe, keep, left_out)
     probes = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross
-    from_probes = [column for column in keep if column not in recipe.keep]
-    return cross(rows_of(recipe, (), left_out), rows_of(probes, from_probes, Counter()), work)
+    if probes is None:
+        rows = rows_of(recipe, keep, left_out)
+    else:
+        from_probes = [column for column in keep if column not in recipe.keep]
+        rows = cross(rows_of(recipe, (), left_out), rows_of(probes, from_probes, Counter()), work)
+    if not recipe.shots:
+        return rows
+    finder.needs_format_2 = True
+    shots = shots_recipe(recipe.shots, probes or recipe, lambda source: _is_stored_slice(finder, source))
+    return with_shots(rows, rows_of(shots, (), Counter()), shots)
+
+
+def _is_stored_slice(finder: Finder, source: str) -> bool:
+    artifact = _named_artifact(finder.store, Source.parse(source, finder.folder))
+    return artifact is not None and artifact.kind == "slice"
 
 
 def _noting_keys(
@@ -151,6 +164,7 @@ def _source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> 
     if artifact and (found := _result_with_rows(artifact)):
         result, evaluator = found
         finder.used.append(artifact)
+        refuse_keys(recipe, QUESTION_KEYS, f"a result of `{result.evaluator}`")
         rows = evaluator.result_rows(_ResultSource(finder, recipe, artifact, result))
         for row in _from_rows(rows, recipe, left_out, f"a result of `{result.evaluator}`"):
             origin = origin_of(row.columns)
@@ -161,14 +175,24 @@ def _source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> 
     if artifact and source.scheme == "path":
         raise BadInputError(f"The result of {source.text} holds no samples", hint="Name a spec of `generate`.")
     refuse_keys(recipe, RESULT_KEYS, "no result of `generate`")
+    finder.needs_format_2 |= bool(recipe.answer_columns)
     if source.ref:
         finder.used.append(resolve(finder.store, source.ref))
     if artifact and artifact.kind == "slice":
-        prompts = Prompts(recipe, finder.folder)
-        for row in _from_rows(read_rows(artifact), recipe, left_out, "a stored slice"):
-            yield SourceRow(prompts.finish(row, {"group": row.group} | row.columns), row)
+        yield from _from_slice(artifact, Prompts(recipe, finder.folder), recipe, left_out)
     else:
         yield from _FromFiles(finder, recipe, left_out).rows()
+
+
+def _from_slice(artifact: Artifact, prompts: Prompts, recipe: RowsRecipe, left_out: Counter[str]) -> Iterator[SourceRow]:
+    def finished(row: Row) -> Row:
+        listed = {"choices": row.choices} if row.choices else {}
+        return prompts.finish(row, {"group": row.group} | listed | row.columns)
+
+    if questions := Questions.of(prompts):
+        questions.learn_gold(row.columns for row in read_rows(artifact))
+    for row in _from_rows(read_rows(artifact), recipe, left_out, "a stored slice"):
+        yield SourceRow(questions.from_stored(row, finished, recipe.source) if questions else finished(row), row)
 
 
 def _named_artifact(store: Volume, source: Source) -> Artifact | None:
@@ -268,6 +292,7 @@ class _FromFiles:
         self.finder = finder
         self.recipe = recipe
         self.prompts = Prompts(recipe, finder.folder)
+        self.questions = Questions.of(self.prompts)
         self.reading = finder.reading(self.prompts.recipe_to_read, left_out)
         self.number = 0  # of the next raw row, which is its id unless a column gives one
         named_tools = [recipe.tools] if isinstance(recipe.tools, str) else []
@@ -290,6 +315,8 @@ class _FromFiles:
 
     def _unchecked_rows(self) -> Iterator[SourceRow]:
         files = self.finder.files(self.recipe.source, self.recipe, self.reading.left_out)
+        if self.questions:
+            self.questions.learn_gold(self._ahead(files))
         with track(f"Reading {self.recipe.source}", None, "rows") as advance:
             for file in files:
                 for row in self._rows_of(file):
@@ -297,8 +324,21 @@ class _FromFiles:
                     if self.number % _PROGRESS_ROWS == 0:
                         advance(_PROGRESS_ROWS)
 
+    def _ahead(self, files: Sequence[SourceFile]) -> Iterator[dict[str, Any]]:
+        reading = self.finder.reading(self.reading.recipe, Counter())
+        for file in (file for file in files if file.path.is_file()):  # a pipe cannot be read twice
+            yield from filter(reading.where, (values for _, values in reader_for(file, self.recipe).read(file, reading)))
+
+    def _row(self, columns: FileColumns, number: int, values: dict[str, Any], seen: dict[str, Any]) -> SourceRow:
+        """`seen` is what a template sees of the values."""
+        if not self.prompts.changes_rows:
+            read = columns.row(number, values)
+            return SourceRow(read, read)
+        read = columns.row(number, self.prompts.with_placeholder(values))
+        return SourceRow(self.prompts.finish(read, seen), self.prompts.bare(read, values))
+
     def _rows_of(self, file: SourceFile) -> Iterator[SourceRow]:
-        reading, prompts = self.reading, self.prompts
+        reading = self.reading
         reader = reader_for(file, reading.recipe)
         filtering = reading.where.tests and not reader.filters
         columns = FileColumns(self.prompts.recipe, reader.typed, answered=file.name in self.finder.answered)
@@ -310,12 +350,11 @@ class _FromFiles:
                 if filtering and not reading.where(values):
                     reading.left_out[UNMATCHED] += 1
                     continue
-                if prompts.changes_rows:
-                    read = columns.row(number, prompts.with_placeholder(values))
-                    row = SourceRow(prompts.finish(read, values), prompts.bare(read, values))
+                if self.questions:
+                    row = self.questions.from_file(values, reader.typed, partial(self._row, columns, number))
                 else:
-                    read = columns.row(number, values)
-                    row = SourceRow(read, read)
+                    row = self._row(columns, number, values, values)
+                read = row.row
                 if read.targets is not None or read.tools or read.chat_template_kwargs:
                     self.finder.needs_format_2 = True
                 if columns.has_ids:

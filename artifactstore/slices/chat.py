@@ -24,6 +24,7 @@ from artifactstore.slices.texts import (
     call_text,
     is_call,
     is_target,
+    prefill,
     reasoning,
     says_something,
     wrapped,
@@ -167,8 +168,12 @@ class ChatTemplate:
         self.unwritten: Counter[str] = Counter()  # the rows so far of which the template left out each kind of part
 
     def prompt(self, row: Row) -> list[Passage]:
-        """The conversation without its final answer, ready for the model to give one."""
+        """The conversation without its final answer, ready for the model to give one or to go on from a prefill."""
         turns = row.messages or ()
+        if prefill(row):
+            written = self._written(row, turns, ready=False)
+            text, _ = self.render(written.turns, row.tools, row.chat_template_kwargs, written.form, continued=True)
+            return [Passage(text, [], None)]
         history = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
         return [Passage(self._written(row, history, ready=True).text, [], None)] if history else []
 
@@ -243,6 +248,7 @@ class ChatTemplate:
         *,
         ready: bool = False,
         masked: bool = False,
+        continued: bool = False,
     ) -> tuple[str, list[Span]]:
         given = {**self._arguments, **(arguments or {})}
         if tools:
@@ -252,6 +258,7 @@ class ChatTemplate:
                 conversations=[[_in_form(turn, form) for turn in turns]],
                 chat_template=self._source,
                 add_generation_prompt=ready,
+                continue_final_message=continued,
                 return_assistant_tokens_mask=masked and self._has_mask,
                 **given,
             )

@@ -38,7 +38,7 @@ _OPTIONAL = {
     "tokens": ("answer_start", "attention_mask", "labels", *_MASKS),
     "instruction": ("input", "output", "history"),
 }
-_PAIRS = (PREFERENCES, ("preferred_output", "non_preferred_output"))
+PAIRS = (PREFERENCES, ("preferred_output", "non_preferred_output"))
 _IGNORED_LABEL = -100
 _MOST_LAYOUTS = 256
 
@@ -46,16 +46,16 @@ _MOST_LAYOUTS = 256
 def content_names(recipe: RowsRecipe) -> set[str]:
     """Folded names, one of which the source's columns must have."""
     named = {folded(name) for role in CONTENT if (name := getattr(recipe, role))}
-    return named or {*(shape[0] for shape in SHAPES), *LAYOUTS, PREFERENCES[0]}
+    return named or {*(shape[0] for shape in SHAPES), *LAYOUTS, PREFERENCES[0], *map(folded, recipe.answer_columns)}
 
 
 def used_names(recipe: RowsRecipe, present: Iterable[str]) -> set[str]:
     """The folded names of all the columns that the recipe may read, in a file that has those `present`."""
     named = [*(getattr(recipe, role) or role for role in (*CONTENT, "id", "group")), *recipe.keep, *recipe.where]
-    named += [*RATINGS, *PREFERENCES]
+    named += [*RATINGS, *PREFERENCES, *recipe.answer_columns]
     is_text = recipe.text or content_names(recipe) & set(map(folded, present)) == {"text"}
     if recipe.chat or not is_text:
-        named += [recipe.tools, *LAYOUTS, *_OF_CHAT, *_PAIRS[1], *(name for of in _OPTIONAL.values() for name in of)]
+        named += [recipe.tools, *LAYOUTS, *_OF_CHAT, *PAIRS[1], *(name for of in _OPTIONAL.values() for name in of)]
     return {folded(name) for name in named if isinstance(name, str)}
 
 
@@ -121,7 +121,7 @@ class Columns:
         self.ratings = {name: find_column(name, names) or name for name in RATINGS if "moves" in self.content}
         self.pairs = {
             name: column
-            for pair in _PAIRS
+            for pair in PAIRS
             for name, spelt in zip(PREFERENCES, pair, strict=True)
             if (column := find_column(spelt, names)) and not self.content.keys() & {"text", "tokens", "completion"}
         }

@@ -16,7 +16,8 @@ import msgspec
 
 from artifactstore.checkpoints.files import CONFIG, tokenizer_files
 from artifactstore.slices.chat_templates import template_in
-from artifactstore.slices.preview import ShownRow, shown
+from artifactstore.slices.preview import ShownRow, shown, with_all_choices, with_gold
+from artifactstore.slices.shots import as_read
 from artifactstore.slices.stored import read_rows
 from artifactstore.slices.table import TokenCounts, encode_slice
 from artifactstore.slices.text_tokens import TextEncoder, TextParams
@@ -128,11 +129,16 @@ def preview(store: Volume, artifact: Artifact, tokenizer: str | None, rows: int)
     first = list(islice(read_rows(artifact), rows))
     with _tokenizer_folder(store, tokenizer) as folder:
         encoder = _encoder(first, folder, tokenizer or "", decodes=True)
-        return [
-            ShownRow(row.id, 0, 0, [], encoded) if isinstance(encoded, str) else shown(encoded, encoder.tokenizer)
-            for row in first
-            for encoded in encoder.encode([(0, row)])
-        ]
+        return [with_gold(each, row) for row in first for each in _shown(as_read(row), encoder)]
+
+
+def _shown(row: Row, encoder: TextEncoder) -> list[ShownRow]:
+    readings = [msgspec.structs.replace(row, gold=number) for number in range(len(row.choices or ()))] or [row]
+    found = [
+        ShownRow(row.id, 0, 0, [], encoded) if isinstance(encoded, str) else shown(encoded, encoder.tokenizer)
+        for encoded in encoder.encode(list(enumerate(readings)))
+    ]
+    return [with_all_choices(found)] if row.choices else found
 
 
 def _encoder(rows: Iterable[Row], folder: Path | None, name: str, *, decodes: bool = False) -> TextEncoder:
@@ -151,6 +157,8 @@ def _encoder(rows: Iterable[Row], folder: Path | None, name: str, *, decodes: bo
 
 
 def _is_unanswered(row: Row) -> bool:
+    if row.choices:
+        return False
     if row.messages is not None:
         return not any(map(is_target, row.messages))
     return row.prompt is not None and row.completion is None

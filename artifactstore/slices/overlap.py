@@ -39,14 +39,20 @@ class EqualRows:
         self.twins: dict[int, str] = {}  # the id of a training row, by the number of ours
         self._whole: defaultdict[bytes, list[int]] = defaultdict(list)
         self._asked: defaultdict[bytes, list[int]] = defaultdict(list)
+        questions, number = Counter[bytes](), 0
         for number, row in enumerate(rows):
             if templated := bare and bare.get(content_key(row)):
                 self._whole[templated].append(number)
+            if row.choices:
+                questions.update({content_key(row), templated or b""})
             for reading in map(with_calls_as_text, readings(row)):
                 if key := content_key(reading):
                     self._whole[key].append(number)
             if (asked := unanswered(row)) != row and (key := content_key(with_calls_as_text(asked))):
                 self._asked[key].append(number)
+        for key, times in questions.items():
+            if times >= _FEWEST_PROMPTS and 2 * times > number + 1:  # an instruction: only the choices say anything
+                self._whole.pop(key, None)
 
     def see(self, batch: Sequence[Row]) -> None:
         for row in map(with_calls_as_text, chain.from_iterable(map(readings, batch))):

@@ -16,7 +16,7 @@ from artifactstore.slices.columns import SHAPES
 from artifactstore.slices.messages import conversation
 from artifactstore.slices.readers.reader import LONGEST_ROW
 from artifactstore.slices.recipe import RowsRecipe
-from artifactstore.slices.where import find_column
+from artifactstore.slices.where import find_column, folded
 from manifests.errors import BadInputError
 from manifests.rows import Row
 
@@ -47,6 +47,8 @@ class Prompts:
         if self.recipe.prompt != _RENDERED or self._template is None:
             return row
         names = [name for name in self._template.variables if name not in ("id", "round")]
+        answers = set(map(folded, self.recipe.answer_columns))
+        names = [name for name in names if folded(name) not in answers]
         if own := next(filter(None, (find_column(role, values) for role in ("prompt", "text"))), None):
             names = [own]
         if len(names) != 1:
@@ -58,7 +60,7 @@ class Prompts:
             respelt = {name: values[column] for name in template.variables if (column := find_column(name, values))}
             known = {"id": row.id, "round": 0, **values} | respelt | prompt_variable(row)
             row = with_prompt(row, template.render(known))
-        return _as_chat(row) if self.recipe.chat else row
+        return as_chat(row) if self.recipe.chat else row
 
 
 def prompt_variable(row: Row) -> dict[str, str]:
@@ -68,7 +70,7 @@ def prompt_variable(row: Row) -> dict[str, str]:
     return {"prompt": prompt} if prompt else {}
 
 
-def _as_chat(row: Row) -> Row:
+def as_chat(row: Row) -> Row:
     """A row's text or prompt as a user's turn, and its completion as the assistant's."""
     if row.tokens is not None or row.moves is not None or row.targets is not None:
         raise BadInputError("`chat` applies only to rows of text that is not in segments", hint="Remove it.")

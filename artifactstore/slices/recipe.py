@@ -5,14 +5,17 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from manifests.errors import BadInputError
 from manifests.spec import Positive
 
 Fraction = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Natural = Annotated[int, msgspec.Meta(ge=0)]
+Several = Annotated[tuple[str, ...], msgspec.Meta(min_length=2)]
 
 CORRECTION_KEYS = ("no_feedback", "history")
+QUESTION_KEYS = ("choices", "choice_labels", "gold", "gold_as", "chosen", "rejected")
 RESULT_KEYS = ("slice", "answers", "verdicts", *CORRECTION_KEYS)
 
 
@@ -73,6 +76,14 @@ class RowsRecipe(_Keys, frozen=True):
     group: str | None = None
     keep: tuple[str, ...] = ()
 
+    # Questions with a right answer.
+    choices: str | Several | None = None
+    choice_labels: Several = ()  # scored in place of the choices' own words
+    gold: str | None = None
+    gold_as: Literal["index", "from-1", "letter", "text"] | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+
     # Making prompts.
     template: str | None = None
     chat: bool = False
@@ -91,7 +102,22 @@ class RowsRecipe(_Keys, frozen=True):
     seed: int = 0
     first: Positive | None = None
 
+    @property
+    def has_choices(self) -> bool:
+        return bool(self.choices or self.choice_labels or self.chosen or self.rejected)
+
+    @property
+    def answer_columns(self) -> list[str]:
+        """Those that `choices` and `gold` may be read from. A name with dots may be a field within a column."""
+        choices = self.choices if isinstance(self.choices, tuple) else (self.choices,)
+        names = (*choices, self.gold or ("gold" if self.has_choices else None), self.chosen, self.rejected)
+        return [form for name in names if name for form in (name, name.split(".")[0])]
+
     def __post_init__(self) -> None:
+        if (self.chosen or self.rejected) and (self.choices not in (None, "choices") or self.choice_labels):
+            raise ValueError("Give `choices`, or `chosen` and `rejected`, not both")
+        if (self.chosen or self.rejected) and (self.gold not in (None, "gold") or self.gold_as):
+            raise ValueError("`gold` has no effect on a pair, whose right answer is `chosen`")
         if self.offsets and self.block:
             raise ValueError("Give `offsets` or `block`, not both")
         if self.seed and not self.sample:
@@ -102,11 +128,28 @@ class RowsRecipe(_Keys, frozen=True):
             raise ValueError(f'`encoding` "{self.encoding}" is unknown; try "latin-1", "cp1252" or "utf-16"') from None
 
 
+class Shots(RowsRecipe, frozen=True, kw_only=True):
+    """Answered examples to put before each row. The keys that it leaves out are those of the slice's own rows."""
+
+    n: Positive
+    header: str = ""  # before them all; in a chat, the system message
+    separator: str = "\n\n"  # after each, unless it is chat
+
+
 class SliceRecipe(RowsRecipe, frozen=True):
+    shots: Shots | Natural = 0  # a number takes them from the slice's own source
     cross: str | RowsRecipe | None = None  # probes, each of which is put after every row of `source`
     expect: Expect = Expect()
     role: Literal["test"] | None = None
     overlap: Literal["refuse", "drop", "allow"] = "refuse"  # for rows that are also in a model's training slices
+
+
+def with_column_keys(recipe: SliceRecipe, keys: Iterable[str]) -> SliceRecipe:
+    """Each of these keys that the recipe leaves out names the column of its own name, among the probes if any."""
+    rows = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross or recipe
+    if not (unset := {key: key for key in keys if getattr(rows, key) is None}):
+        return recipe
+    return replace(recipe, cross=replace(rows, **unset)) if recipe.cross else replace(recipe, **unset)
 
 
 def refuse_keys(recipe: RowsRecipe, keys: Iterable[str], kind: str) -> None:

@@ -89,9 +89,13 @@ def cross(contexts: Iterable[Row], probes: Iterable[Row], work: Path) -> Iterato
 
 
 def _crossed(context: Row, probe: Row) -> dict[str, Any]:
-    if context.completion is not None:
+    return _joined(context, probe) | {"choices": probe.choices, "gold": probe.gold}
+
+
+def _joined(context: Row, probe: Row) -> dict[str, Any]:
+    if context.completion is not None or context.gold is not None:
         raise BadInputError(
-            "With `cross`, the rows of `source` are contexts, and a context cannot have a completion",
+            "With `cross`, the rows of `source` are contexts, and a context cannot have a completion or `gold`",
             hint="Put the contexts in `source` and the probes in `cross`.",
         )
     if context.tokens is not None and probe.tokens is not None:

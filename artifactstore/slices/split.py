@@ -50,8 +50,8 @@ def take_part(
         return
     rows = chain([first], source)
     if split.version == 1 or (first.row.group is None and not recipe.template):
-        for row, _ in rows:
-            if _part(split, _said(row)) == split.part:
+        for row, bare in rows:
+            if _part(split, _said(bare if bare and row.choices and not recipe.template else row)) == split.part:
                 yield row
             else:
                 left_out[_ELSEWHERE] += 1

@@ -3,11 +3,13 @@
 import hashlib
 import string
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from artifactstore.slices.texts import is_target
 from artifactstore.store.artifacts import Artifact
 from manifests.digest import short
 from manifests.errors import BadInputError
@@ -37,7 +39,8 @@ def write_rows(file: Path, rows: Iterable[Row]) -> int:
 def _chat_line(row: Row) -> bytes:
     """Within calls, tools and template arguments the order of keys is content, since a template writes them in it."""
     turns = row.messages or ()
-    if not (row.tools or row.chat_template_kwargs or any("tool_calls" in turn for turn in turns)):
+    beside = (turn for each in (*(row.choices or ()), row.shots) if isinstance(each, tuple) for turn in each)
+    if not (row.tools or row.chat_template_kwargs or any("tool_calls" in turn for turn in chain(turns, beside))):
         return _encode(row)
     turns = tuple(dict(sorted(turn.items())) for turn in turns)
     return msgspec.json.encode(replace(row, messages=turns, columns=dict(sorted(row.columns.items()))))
@@ -91,8 +94,8 @@ def _batches(lines: Iterable[bytes], where: str) -> Iterator[Batch]:
 
 
 def unanswered(row: Row) -> Row:
-    """A row as it is put to a model: without its completion or its final assistant turn."""
-    if row.messages and row.messages[-1]["role"] == "assistant":
+    """A row as it is put to a model: without its completion or final assistant turn, unless that is a prefill."""
+    if row.messages and is_target(row.messages[-1]):
         return replace(row, messages=row.messages[:-1])
     if row.tokens:
         return replace(row, tokens=row.tokens[: row.answer_start], answer_start=None, targets=None)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from artifactstore.plugin import Encoder, ModelFiles
 from artifactstore.progress import track
 from artifactstore.slices.held_out import shared_runs, with_copied_rows
-from artifactstore.slices.preview import shown
+from artifactstore.slices.preview import shown, with_gold
+from artifactstore.slices.shots import as_read
 from artifactstore.slices.stored import read_batches, read_rows
 from artifactstore.slices.text_tokens import TextEncoder
 from artifactstore.sources import add
@@ -56,7 +57,7 @@ def encode_slice(store: Volume, bound: Slice, encoder: Encoder, counts: TokenCou
     with track(f"Tokenising {bound.name}", bound.rows, "rows") as advance:
         for batch in read_batches(resolve(store, bound.artifact)):
             with about(f"Slice {bound.name}"), _collector_paused():
-                encoded = list(encoder.encode(batch))
+                encoded = list(encoder.encode([(number, as_read(row)) for number, row in batch]))
             rows = [row for row in encoded if not isinstance(row, str)]
             counts.left_out.update(reason for reason in encoded if isinstance(reason, str))
             counts.lengths.update(len(row.tokens) for row in rows)
@@ -123,7 +124,8 @@ class SliceInputs:
             if isinstance(encoder, TextEncoder):
                 name = next(name for name, bound in self._bound.items() if bound.artifact == source)
                 (row,) = from_table(self.table(tokens).slice(0, 1))
-                return list(shown(row, encoder.tokenizer, brief=True).lines(f" of {name}"))
+                first = with_gold(shown(row, encoder.tokenizer, brief=True), next(islice(self.rows(name), row.row, None)))
+                return list(first.lines(f" of {name}"))
         return []
 
     def audited_slices(self) -> list[Slice]:

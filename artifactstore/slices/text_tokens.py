@@ -18,13 +18,13 @@ from artifactstore.checkpoints.safetensors import read_header
 from artifactstore.plugin import BaseParams, Inputs, ModelFiles
 from artifactstore.slices.chat import ChatTemplate, Passage
 from artifactstore.slices.chat_templates import choose_templates, unwritten_caveats
-from artifactstore.slices.texts import answers, is_target, says_something
+from artifactstore.slices.texts import answered, answers, choice_text, continuation, is_target, says_something
 from artifactstore.slices.tokenizer import Ids, Spans, Tokenizer, Tokenizers, as_ids
 from artifactstore.token_table import TokenRow, from_table
 from manifests.codec import fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError, about
-from manifests.rows import Row
+from manifests.rows import Choice, Row
 from manifests.spec import Tokens
 
 _WORDS_ONLY = "{% for message in messages %}{{ message.content }}{{ '\\n' }}{% endfor %}"
@@ -66,7 +66,12 @@ class Tokenised(Generic[Params]):
 
 
 def tokenise_text(
-    inputs: Inputs, params: Params, *, prompts_only: bool = False, keep_unanswered: bool = False
+    inputs: Inputs,
+    params: Params,
+    *,
+    prompts_only: bool = False,
+    keep_unanswered: bool = False,
+    encoder_type: "type[TextEncoder] | None" = None,
 ) -> Tokenised[Params]:
     """With `prompts_only`, each row ends where the model is to go on, and has no spans.
 
@@ -91,7 +96,7 @@ def tokenise_text(
     @cache
     def encoder(tokenizer: Tokenizer | None, vocabulary: Digest, template: str | None) -> TextEncoder:
         own = msgspec.structs.replace(params, chat_template=template)
-        return TextEncoder(tokenizer, vocabulary, own, prompts_only, keep_unanswered)
+        return (encoder_type or TextEncoder)(tokenizer, vocabulary, own, prompts_only, keep_unanswered)
 
     encoders = {name: encoder(each, vocabularies[name], templates.get(name)) for name, each in tokenizers.items()}
     tokens = {}
@@ -195,6 +200,10 @@ class TextEncoder:
     def _passages(self, row: Row) -> list[Passage]:
         if row.moves is not None:
             raise BadInputError("its rows are chess games", hint='Set `evaluator = "chess"`.')
+        if row.choices and isinstance(row.gold, int) and not self._as_prompt(row):
+            context, answer = self.requests(row)[row.gold]
+            size = len(continuation(row, choice_text(row.choices[row.gold])).encode())
+            return [Passage(context + answer, [(len(context), len(context) + len(answer))], size)]
         if row.messages is not None:
             return self._chat_passages(row)
         if self._as_prompt(row):
@@ -206,6 +215,23 @@ class TextEncoder:
         if not answer:
             return []
         return [Passage(prompt + answer, [(len(prompt), len(prompt) + len(answer))], len(answer.encode()))]
+
+    def requests(self, row: Row) -> list[tuple[str, str]]:
+        """For each of the row's choices, the text before it and the text that is scored."""
+        texts = [each for each in row.choices or () if isinstance(each, str)]
+        with about(f"row {row.id}"):
+            if not texts:
+                return [self._as_answer(row, each) for each in row.choices or ()]
+            context = self.chat.prompt(row)[0].text if row.messages else row.prompt or ""
+        return [(context, continuation(row, each)) for each in texts]
+
+    def _as_answer(self, row: Row, turns: Choice) -> tuple[str, str]:
+        """Turns are scored as they are trained on: as the template writes them, with the token that ends them."""
+        passages = self.chat.answers(answered(row, turns), last_only=False)
+        if not passages or not passages[0].spans:
+            raise BadInputError("one of its answers is empty", hint="Correct the row, or leave it out.")
+        text, spans, _ = passages[0]
+        return text[: spans[0][0]], text[spans[0][0] : spans[-1][1]]
 
     def _chat_passages(self, row: Row) -> list[Passage]:
         chat = self.chat

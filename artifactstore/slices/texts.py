@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from manifests.rows import Row
+from manifests.rows import Choice, Row
 
 PREFERENCES = ("chosen", "rejected")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes these for one field
@@ -75,8 +75,39 @@ def with_calls_as_text(row: Row) -> Row:
     return replace(row, messages=tuple(turns))
 
 
+def choice_text(choice: Choice) -> str:
+    return choice if isinstance(choice, str) else "".join(map(_said, choice))
+
+
+def prefill(row: Row) -> str | None:
+    """How the answer starts, if a chat's prompt ends with a turn of the assistant's."""
+    last = row.messages[-1] if row.messages else None
+    is_open = last and last["role"] == "assistant" and not is_target(last) and "tool_calls" not in last
+    return last["content"] if last and is_open else None
+
+
+def continuation(row: Row, answer: str) -> str:
+    """With a space before it, unless it starts the text or a turn, or white space stands between already."""
+    before = prefill(row) if row.messages else row.prompt
+    return f" {answer}" if before and not before[-1].isspace() and not answer[:1].isspace() else answer
+
+
+def answered(row: Row, answer: Choice) -> Row:
+    """A row that has only a prompt, as an ordinary row with this answer."""
+    row = replace(row, choices=None, gold=None)
+    if not isinstance(answer, str):
+        return replace(row, messages=(*(row.messages or ()), *answer))
+    if row.messages is None:
+        return replace(row, completion=continuation(row, answer))
+    started = prefill(row)
+    turn = {"content": (started or "") + continuation(row, answer), "role": "assistant"}
+    return replace(row, messages=(*row.messages[: None if started is None else -1], turn))
+
+
 def readings(row: Row) -> list[Row]:
-    """A row, and for a preference pair also the row with each of its answers."""
+    """A row, and for a preference pair or a row with choices also the row with each of its answers."""
+    if row.choices:
+        return [row, *(answered(row, choice) for choice in row.choices)]
     if not row.columns:
         return [row]
     return [row, *(_answered(row, answer) for name in PREFERENCES if (answer := row.columns.get(name)))]
@@ -109,7 +140,8 @@ def every_text(row: Row) -> list[str]:
     turns = row.messages or ()
     words = "".join([row.text or "", row.prompt or "", row.completion or "", *map(_said, turns)])
     fields = [value for turn in turns for key, value in turn.items() if key not in ("role", "content", *REASONING)]
-    pairs = [text for answered in readings(row)[1:] for text in answers(answered)]
+    pairs = [text for each in readings(row)[1:] for text in answers(each)]
+    pairs += [choice_text(each) for each in (row.gold, row.shots) if isinstance(each, str | tuple)]
     return [text for text in dict.fromkeys((words, *_strings([fields, row.columns]), *pairs)) if text]
 
 

@@ -46,7 +46,7 @@ class Between:
         if found is None:
             if value in _UNKNOWN:
                 return False
-            kind = "a number such as 1234.5" if self.convert is _number else "a date such as 2024-01-31"
+            kind = "a number such as 1234.5" if self.convert is as_number else "a date such as 2024-01-31"
             raise BadInputError(
                 f"`{self.column}` is {value!r:.60}, and `where` needs {kind}", hint="Correct the value, or empty it."
             )
@@ -71,7 +71,7 @@ def _test(column: str, wanted: Any) -> OneOf | Between:
         return OneOf(tuple(wanted) if isinstance(wanted, list | tuple) else (wanted,))
     if unknown := sorted(wanted.keys() - {"min", "max"}):
         raise BadInputError(f"`where.{column}` has no key `{unknown[0]}`", hint=suggest(unknown[0], ["min", "max"]))
-    for convert in (_number, _date):
+    for convert in (as_number, _date):
         bounds = {end: convert(bound) for end, bound in wanted.items()}
         if bounds and None not in bounds.values():
             return Between(column, convert, bounds.get("min"), bounds.get("max"))
@@ -86,11 +86,11 @@ def _equal(choice: Any, value: Any) -> bool:
         return folded(str(choice)) == folded(str(value))
     if isinstance(choice, str) and isinstance(value, str):
         return choice.strip() == value.strip()
-    convert = _date if isinstance(choice, datetime.date) or isinstance(value, datetime.date) else _number
+    convert = _date if isinstance(choice, datetime.date) or isinstance(value, datetime.date) else as_number
     return convert(choice) is not None and convert(choice) == convert(value)
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     if type(value) is int:
         return value
     try:

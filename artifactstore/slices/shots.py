@@ -1,0 +1,113 @@
+"""`shots`: answered examples before every row's prompt.
+
+Every row gets the source's first n that differ, so that the engine reads them once. A row that is itself among them gets
+the next one in its place. They are stored beside the prompt, since they are no part of what the row says.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from artifactstore.slices.columns import CONTENT
+from artifactstore.slices.messages import conversation
+from artifactstore.slices.recipe import QUESTION_KEYS, RowsRecipe, Shots
+from artifactstore.slices.stored import content_key, unanswered
+from artifactstore.slices.texts import answered, choice_text
+from artifactstore.text import count
+from manifests.errors import BadInputError
+from manifests.rows import Choice, Row
+
+_OF_FILES = ("format", "encoding", "quoting")
+_OF_ROWS = (*CONTENT, *QUESTION_KEYS, "tools", "template", "chat")
+
+
+def shots_recipe(shots: Shots | int, of: RowsRecipe, is_stored: Callable[[str], bool]) -> Shots:
+    """The shots are read as the rows `of` the slice are, unless they have keys of their own or are stored already."""
+    if isinstance(shots, int):
+        shots = Shots(of.source, where=of.where, n=shots)
+    default = RowsRecipe(shots.source)
+    same_ending = shots.source.rpartition(".")[2] == of.source.rpartition(".")[2]
+    keys = (*_OF_ROWS, *(_OF_FILES if same_ending else ()))
+    if shots.source != of.source and is_stored(shots.source):
+        keys = ("template", "chat") if is_stored(of.source) else ("chat",)
+    return replace(shots, **{key: getattr(of, key) for key in keys if getattr(shots, key) == getattr(default, key)})
+
+
+def with_shots(rows: Iterable[Row], examples: Iterable[Row], shots: Shots) -> Iterator[Row]:
+    pool: dict[bytes, Row] = {}
+    for example in examples:
+        if (key := _asked(example)) not in pool:
+            pool[key] = _with_its_answer(example, shots)
+        if len(pool) > shots.n:
+            break
+    written: dict[tuple[bytes, bool], Choice] = {}
+    for row in rows:
+        _require_prompt(row, "row")
+        own = key if (key := _asked(row)) in pool else b"?"
+        if (kind := (own, row.messages is not None)) not in written:
+            chosen = [example for key, example in pool.items() if key != own][: shots.n]
+            if len(chosen) < shots.n:
+                besides = f" besides row {row.id} itself" if own in pool else ""
+                raise BadInputError(
+                    f"`shots` asks for {shots.n:,}, and {shots.source} has {count(len(chosen), 'distinct row')}{besides}",
+                    hint="Lower `n`, or give more rows.",
+                )
+            written[kind] = _as_turns(chosen, shots) if row.messages is not None else _as_text(chosen, shots)
+        yield replace(row, shots=written[kind])
+
+
+def _asked(row: Row) -> bytes:
+    """Equal for rows that put the same question, whatever they answer."""
+    choices = "\0".join(sorted(map(choice_text, row.choices or ())))
+    return content_key(unanswered(row)) + content_key(Row("", text=choices))
+
+
+def _require_prompt(row: Row, what: str) -> None:
+    if row.prompt is None and row.messages is None:
+        raise BadInputError(
+            f"`shots` needs rows with a prompt or messages, and {what} {row.id} has neither",
+            hint="Name the `prompt` column, and the answer's as `completion` or `gold`.",
+        )
+
+
+def _with_its_answer(example: Row, shots: Shots) -> Row:
+    _require_prompt(example, f"in {shots.source}, row")
+    if unanswered(example) != example and example.completion != "":
+        return example
+    if example.gold is None:
+        raise BadInputError(
+            f"Row {example.id} of {shots.source} has no answer, so it cannot be a shot",
+            hint="Name its column as `completion` or `gold`.",
+        )
+    return answered(example, example.gold if isinstance(example.gold, str) else (example.choices or ())[example.gold])
+
+
+def _as_text(examples: Sequence[Row], shots: Shots) -> str:
+    if any(each.messages is not None for each in examples):
+        raise BadInputError(f"The shots in {shots.source} are chat, and the slice is not", hint="Set `chat = true`.")
+    return shots.header + "".join(f"{each.prompt}{each.completion}{shots.separator}" for each in examples)
+
+
+def _as_turns(examples: Sequence[Row], shots: Shots) -> tuple[dict[str, Any], ...]:
+    """They are context, and have no system message but the header."""
+    turns = (turn for each in examples for turn in conversation(None, each.messages, None, each.prompt, each.completion))
+    return conversation(shots.header, prompt=tuple(turn for turn in turns if not _is_system(turn)))
+
+
+def _is_system(turn: dict[str, Any]) -> bool:
+    return turn["role"] in ("system", "developer")
+
+
+def as_read(row: Row) -> Row:
+    """The row with its shots in its prompt. In a chat they follow the system message."""
+    if row.shots is None:
+        return row
+    if isinstance(row.shots, str):
+        if row.messages is not None:
+            raise BadInputError("its shots are plain text, and it is chat", hint="Give `shots` again beside `chat`.")
+        return replace(row, prompt=row.shots + (row.prompt or ""), shots=None)
+    turns, shots = list(row.messages or ()), list(row.shots)
+    system = [each.pop(0) for each in (turns, shots) if each and _is_system(each[0])]
+    joined = [system[0] | {"content": "\n\n".join(turn["content"] for turn in system)}] if system else []
+    return replace(row, messages=(*joined, *shots, *turns), shots=None)

@@ -1,0 +1,129 @@
+"""From each choice's log-probability to what a model picks. As in lm-eval, a tie goes to the earliest choice."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from artifactstore.plugin import Finished, FinishedCell, Summary
+from artifactstore.slices.texts import answered, choice_text
+from evaluators.facts import Facts
+from evaluators.flips import accuracy_verdict, flipped_rows
+from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, path_metric
+from evaluators.statistics import Accuracy, Distance, Floats, Measure
+from evaluators.verdicts import Finding
+from evaluators.views import MOST_MODELS, furthest_rows
+from manifests.result import AnyView, Examples, Histogram
+from manifests.rows import Row
+from manifests.spec import Spec
+
+ACC = Accuracy("acc", "acc")
+MARGIN = Measure("margin", "margin", unit="nats")
+MEASURES = (ACC, Accuracy("acc_norm", "acc_norm"), Distance("probability", "probability", highest=1.0), MARGIN)
+BINS = 20
+
+Numbers = npt.NDArray[np.int64]
+
+
+def summarise_choices(finished: Finished) -> Summary:
+    return compare(finished, partial(_Choices, rows_of=finished.rows))
+
+
+class _Questions:
+    """What a slice's rows say of their choices, which stand end to end in each array."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        golds, sizes = [], []
+        lengths: list[int] = []
+        twins: list[int] = []
+        for row in rows:
+            choices = row.choices or ()
+            golds.append(row.gold)
+            sizes.append(len(choices))
+            twins += [len(lengths) + choices.index(each) for each in choices]
+            lengths += [len(choice_text(each)) for each in choices]
+        self.gold, self.sizes, self._lengths, self._twins = map(np.array, (golds, sizes, lengths, twins))
+        self._firsts = np.cumsum(self.sizes) - self.sizes
+
+    def columns(self, logprobs: Floats) -> dict[str, npt.NDArray[np.generic]]:
+        logprobs = logprobs[self._twins]  # so that rounding cannot break the tie of equal choices
+        with np.errstate(divide="ignore", invalid="ignore"):
+            per_character = np.where(self._lengths > 0, logprobs / self._lengths, -np.inf)
+        picked, picked_norm = self._first_best(logprobs), self._first_best(per_character)
+        right, others = logprobs[self._firsts + self.gold], logprobs.copy()
+        others[self._firsts + self.gold] = -np.inf
+        return {
+            "gold": self.gold,
+            "picked": picked,
+            "picked_norm": picked_norm,
+            "acc": picked == self.gold,
+            "acc_norm": picked_norm == self.gold,
+            "probability": np.exp(right - np.logaddexp.reduceat(logprobs, self._firsts)),
+            "margin": right - np.maximum.reduceat(others, self._firsts),
+        }
+
+    def _first_best(self, scores: Floats) -> Numbers:
+        best = np.flatnonzero(scores == np.repeat(np.maximum.reduceat(scores, self._firsts), self.sizes))
+        return np.asarray(best[np.searchsorted(best, self._firsts)] - self._firsts)
+
+
+class _ChoiceRows(Rows):
+    def __init__(self, finished: FinishedCell, questions: _Questions) -> None:
+        chunks = list(finished.outputs())
+        self.paths = {Facts.of(chunk).path for chunk in chunks}
+        table = pa.concat_tables(chunks)
+        for name, column in questions.columns(pc.list_flatten(table["logprobs"]).to_numpy()).items():
+            table = table.append_column(name, pa.array(column))
+        super().__init__(finished.cell, table, {"chance": 1 / questions.sizes})
+
+    def picks(self, numbers: Sequence[int]) -> dict[str, list[int]]:
+        return {self.model: self.table["picked"].take(numbers).to_pylist()}
+
+
+class _Choices(Summariser[_ChoiceRows]):
+    measures = MEASURES
+
+    def __init__(self, spec: Spec, cells: Sequence[FinishedCell], rows_of: Callable[[str], Iterable[Row]]) -> None:
+        super().__init__(spec, cells)
+        self._questions = _Questions(rows_of(self.slice))
+        self._probabilities: dict[str, list[int]] = {}
+        self._examples: list[Examples] = []
+
+    def scored_rows(self, rows_of: Callable[[str], Iterable[Row]]) -> Iterable[Row]:
+        return map(_with_all_that_is_scored, rows_of(self.slice))
+
+    def read(self, finished: FinishedCell, baseline: _ChoiceRows | None) -> _ChoiceRows:
+        return _ChoiceRows(finished, self._questions)
+
+    def metrics(self, rows: _ChoiceRows) -> Metrics:
+        more = {"chance": float(rows.column("chance").mean()), "ties": int((rows.column("margin") == 0).sum())}
+        return super().metrics(rows) | more | path_metric(rows.paths)
+
+    def verdict(self, finding: Finding) -> str:
+        return accuracy_verdict(finding)
+
+    def keep(self, rows: _ChoiceRows, pair: Pair | None) -> None:
+        if len(self._probabilities) == MOST_MODELS:
+            return
+        self._probabilities[rows.model] = np.histogram(rows.column("probability"), BINS, (0, 1))[0].tolist()
+        if pair and isinstance(baseline := pair.baseline, _ChoiceRows):
+            flipped = flipped_rows(pair, ACC, ("change in the right choice's margin, in nats", pair.differences(MARGIN)))
+            self._examples += [replace(each, picks=baseline.picks(each.rows) | rows.picks(each.rows)) for each in flipped]
+        elif len(self.cells) == 1 and len(wrong := np.flatnonzero(rows.column("acc") == 0)):
+            title, label = f"Rows that are furthest from right: {rows.cell.label}", "right choice's margin, in nats"
+            worst = furthest_rows(title, self.slice, label, wrong, rows.column("margin")[wrong])
+            self._examples.append(replace(worst, picks=rows.picks(worst.rows)))
+
+    def views(self) -> list[AnyView]:
+        title, edges = f"Probability of the right choice: {self.slice}", np.linspace(0, 1, BINS + 1).tolist()
+        return [Histogram(title, "its share of the choices' probability", edges, self._probabilities), *self._examples]
+
+
+def _with_all_that_is_scored(row: Row) -> Row:
+    """Two questions are equal if their prompts, right choices and other choices are, in whatever order."""
+    texts = list(map(choice_text, row.choices or ()))
+    return answered(row, "\0".join([texts.pop(int(row.gold or 0)), *sorted(texts)]))
