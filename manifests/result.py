@@ -8,6 +8,7 @@ import msgspec
 from manifests.codec import Record
 from manifests.digest import Digest
 from manifests.run import Environment
+from manifests.spec import Rule
 
 RESULT_FILE = "result.json"
 SIGNIFICANCE = 0.05
@@ -57,6 +58,16 @@ class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def headline(self) -> Estimate:
         return self.estimates[self.metric]
+
+
+class Breakdown(msgspec.Struct, frozen=True):
+    """The figures of those rows of a slice that have one value in a column."""
+
+    slice: str
+    by: str
+    value: str  # empty for the rows that have none
+    metrics: dict[str, dict[str, Any]]  # by model
+    comparisons: tuple[Comparison, ...]
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -109,11 +120,16 @@ class CellResult(msgspec.Struct, frozen=True):
     check: Check | None = None  # none if the engine ran no model
 
 
-class GateCheck(msgspec.Struct, frozen=True):
+class GateCheck(msgspec.Struct, frozen=True, omit_defaults=True):
     rule: str
     limit: float
     met: bool
     reason: str
+    slice: str | None = None  # None: the rule is for every slice
+
+    @property
+    def label(self) -> str:
+        return str(Rule(self.rule, self.limit, self.slice))
 
 
 class Caveat(msgspec.Struct, frozen=True):
@@ -154,13 +170,15 @@ class HeatMap(View, frozen=True):
     values: list[list[float | None]]
 
 
-class Examples(View, frozen=True):
+class Examples(View, frozen=True, omit_defaults=True):
     """Rows worth reading, by their number in the slice. Their text stays in the slice."""
 
     slice: str
     label: str
     rows: list[int]
     values: list[float]
+    picks: dict[str, list[int]] = {}  # by model: the choice that it finds likeliest in each row
+    samples: tuple[str, ...] = ()  # the models whose samples of these rows, in samples.jsonl, are worth reading too
 
 
 AnyView = Lines | Histogram | HeatMap | Examples
@@ -180,6 +198,7 @@ class Result(Record, frozen=True):
     caveats: tuple[Caveat, ...] | msgspec.UnsetType = msgspec.UNSET  # each is in `notes` too; 0.1.0 sealed none
     rankings: tuple[Ranking, ...] = ()  # one for each slice with several candidates
     steps: dict[str, int] = {}  # of training, for the models whose spec gives one
+    breakdowns: tuple[Breakdown, ...] = ()
     format: Literal[1] = 1
 
     @property
@@ -197,9 +216,10 @@ class Result(Record, frozen=True):
     def to_json(self) -> dict[str, Any]:
         """The published form, in which a comparison also gives its values and headline interval directly."""
         document: dict[str, Any] = msgspec.to_builtins(self)
-        for flat, comparison in zip(document["comparisons"], self.comparisons, strict=True):
-            flat.update({name: estimate.value for name, estimate in comparison.estimates.items()})
-            flat.update(ci95=comparison.headline.ci95, p_value=comparison.headline.p_value)
+        for flat in (each for holder in (document, *document["breakdowns"]) for each in holder["comparisons"]):
+            estimates = flat["estimates"]
+            flat.update({name: estimate["value"] for name, estimate in estimates.items()})
+            flat.update({key: estimates[flat["metric"]][key] for key in ("ci95", "p_value")})
         for flat, ranking in zip(document["rankings"], self.rankings, strict=True):
             flat.update(best=ranking.best, tied=ranking.tied)
         return {"rankings": document["rankings"]} | document

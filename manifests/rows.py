@@ -29,3 +29,4 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     gold: int | str | None = None  # the right one of the choices, from 0, or without any the right answer
     shots: str | tuple[dict[str, Any], ...] | None = None  # answered examples, which a model reads before the prompt
     columns: dict[str, Any] = {}  # other columns that the recipe or the evaluator asked to keep
+    by: dict[str, str] = {}  # its value in each column that results are broken down by. No model reads it

@@ -40,10 +40,16 @@ class Skip(Slot, frozen=True, kw_only=True):
     reason: str
 
 
+class Marked(msgspec.Struct, frozen=True):
+    answer: str | None  # what `extract` finds in the sample
+    gold: str  # and in the row's `gold`
+    correct: bool
+
+
 class Sample(Slot, frozen=True, kw_only=True):
     """A line of `samples.jsonl`."""
 
-    text: str | None  # without the stop token; None from a model that has no tokenizer
+    text: str | None  # up to the stop token or string; None from a model that has no tokenizer
     finish_reason: Literal["stop", "length"]
     seed: int
     max_new_tokens: int
@@ -56,6 +62,7 @@ class Sample(Slot, frozen=True, kw_only=True):
     completion_ids: tuple[int, ...]
     logprobs: tuple[float, ...]  # under the distribution that each token was drawn from
     model_logprobs: tuple[float, ...]  # at temperature 1, over the whole vocabulary
+    marked: Marked | msgspec.UnsetType = msgspec.UNSET  # only with `extract`
 
     def as_parent(self, author: Digest) -> Parent:
         content = [author, self.id, self.sample, self.round, self.parent, self.prompt_ids, self.completion_ids]

@@ -58,7 +58,7 @@ def make_report(store: Volume, audit: Audit, *, text: bool | None) -> Report:
     sealed = read_result(artifact)
     labels = not has_private_labels(store, spec, sealed, artifact) if text is None else text
     result = shown_result(store, spec, sealed, labels=labels)
-    excerpts = read_excerpts(store, spec, result, quote=bool(text)) if labels else None
+    excerpts = read_excerpts(store, spec, result, artifact, quote=bool(text)) if labels else None
     return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts)
 
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from artifactstore.plugin import FileRow, GivesRows
 from artifactstore.progress import track
+from artifactstore.slices.breakdown import with_few_values, with_values
 from artifactstore.slices.cells import label, plain
 from artifactstore.slices.columns import CONTENT, FileColumns, LateCompletionError
 from artifactstore.slices.files import Finder, finding, reader_for, refuse_options
@@ -85,7 +86,10 @@ def bind_slice(
         if finder.needs_format_2:
             store.raise_format(2)
         artifact = add(store, file, name=store_as, parents=[*parents, *finder.used], kind="slice", facts=facts)
-    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out)
+    parts = [recipe, *([recipe.cross] if isinstance(recipe.cross, RowsRecipe) else [])]
+    by = tuple(dict.fromkeys(column for part in parts for column in part.by_columns))
+    kept = tuple(dict.fromkeys(column for part in parts for column in part.keep))
+    return Slice(name, artifact.digest, rows, role, dict(sorted(left_out.items())), held_out, by, kept)
 
 
 def store_slice(store: Volume, keys: Mapping[str, Any], name: str | None, parents: Sequence[str | Artifact]) -> Slice:
@@ -119,7 +123,8 @@ def _rows(
         source = _source_rows(finder, part, counts)
         if part.template and bare is not None:
             source = _noting_keys(source, bare)
-        return select(finder.store, source, part, counts, Path(tempfile.mkdtemp(dir=work)))
+        rows = select(finder.store, source, part, counts, Path(tempfile.mkdtemp(dir=work)))
+        return with_few_values(rows, part.by_columns) if part.by else rows
 
     probes = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross
     if probes is None:
@@ -184,7 +189,9 @@ def _source_rows(finder: Finder, recipe: RowsRecipe, left_out: Counter[str]) -> 
         yield from _FromFiles(finder, recipe, left_out).rows()
 
 
-def _from_slice(artifact: Artifact, prompts: Prompts, recipe: RowsRecipe, left_out: Counter[str]) -> Iterator[SourceRow]:
+def _from_slice(
+    artifact: Artifact, prompts: Prompts, recipe: RowsRecipe, left_out: Counter[str]
+) -> Iterator[SourceRow]:
     def finished(row: Row) -> Row:
         listed = {"choices": row.choices} if row.choices else {}
         return prompts.finish(row, {"group": row.group} | listed | row.columns)
@@ -210,20 +217,22 @@ def _from_rows(rows: Iterable[Row], recipe: RowsRecipe, left_out: Counter[str], 
     refuse_options(recipe, (), f"{recipe.source}, which is {kind}")
     refuse_keys(recipe, (*CONTENT, "id", "format", "pad", "tools"), kind)
     where = Where(recipe.where)
-    needed = [*recipe.where, *recipe.keep, *([recipe.group] if recipe.group else [])]
+    needed = [*recipe.where, *recipe.keep, *recipe.by_columns, *([recipe.group] if recipe.group else [])]
     if not needed:
         yield from rows
         return
     for row in rows:
         content = {role: value for role in CONTENT if (value := getattr(row, role, None)) is not None}
-        values = {"id": row.id, "group": row.group} | content | row.columns
+        values = {"id": row.id, "group": row.group} | content | row.by | row.columns
         found = {name: values[_stored_column(name, values, recipe.source)] for name in needed}
         if not where(found):
             left_out[UNMATCHED] += 1
             continue
         added = {name: plain(found[name]) for name in recipe.keep if name not in row.columns}
         group = label(found[recipe.group], recipe.group) if recipe.group else row.group
-        yield msgspec.structs.replace(row, group=group, columns=row.columns | added)
+        yield with_values(
+            msgspec.structs.replace(row, group=group, columns=row.columns | added), recipe.by_columns, found
+        )
 
 
 def _stored_column(name: str, values: Mapping[str, Any], source: str) -> str:
@@ -296,7 +305,7 @@ class _FromFiles:
         self.reading = finder.reading(self.prompts.recipe_to_read, left_out)
         self.number = 0  # of the next raw row, which is its id unless a column gives one
         named_tools = [recipe.tools] if isinstance(recipe.tools, str) else []
-        self.unseen = _UnseenColumns([*recipe.where, *recipe.keep, *named_tools])
+        self.unseen = _UnseenColumns([*recipe.where, *recipe.keep, *recipe.by_columns, *named_tools])
         self.id_hashes = array("q")
         self.suspects = suspects
         self.suspect_ids: set[str] = set()
@@ -327,15 +336,9 @@ class _FromFiles:
     def _ahead(self, files: Sequence[SourceFile]) -> Iterator[dict[str, Any]]:
         reading = self.finder.reading(self.reading.recipe, Counter())
         for file in (file for file in files if file.path.is_file()):  # a pipe cannot be read twice
-            yield from filter(reading.where, (values for _, values in reader_for(file, self.recipe).read(file, reading)))
-
-    def _row(self, columns: FileColumns, number: int, values: dict[str, Any], seen: dict[str, Any]) -> SourceRow:
-        """`seen` is what a template sees of the values."""
-        if not self.prompts.changes_rows:
-            read = columns.row(number, values)
-            return SourceRow(read, read)
-        read = columns.row(number, self.prompts.with_placeholder(values))
-        return SourceRow(self.prompts.finish(read, seen), self.prompts.bare(read, values))
+            yield from filter(
+                reading.where, (values for _, values in reader_for(file, self.recipe).read(file, reading))
+            )
 
     def _rows_of(self, file: SourceFile) -> Iterator[SourceRow]:
         reading = self.reading
@@ -368,6 +371,15 @@ class _FromFiles:
             except BadInputError as error:
                 raise file.error(place, error.message, error.hint, reader.unit) from None
             yield row
+
+    def _row(self, columns: FileColumns, number: int, values: dict[str, Any], seen: dict[str, Any]) -> SourceRow:
+        """`seen` is what a template sees of the values."""
+        prompts = self.prompts
+        row = read = columns.row(number, prompts.with_placeholder(values) if prompts.changes_rows else values)
+        bare: Row | None = read
+        if prompts.changes_rows:
+            row, bare = prompts.finish(read, seen), prompts.bare(read, values)
+        return SourceRow(with_values(row, self.recipe.by_columns, values) if self.recipe.by else row, bare)
 
     def _note_id(self, name: str) -> None:
         self.id_hashes.append(hash(name))

@@ -14,8 +14,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
 from typing import Any, NamedTuple
 
 from artifactstore.slices.texts import (
@@ -27,6 +25,7 @@ from artifactstore.slices.texts import (
     prefill,
     reasoning,
     says_something,
+    shared_length,
     wrapped,
 )
 from artifactstore.slices.tokenizer import Tokenizer
@@ -412,10 +411,10 @@ class _Written:
         )
         place = start if mark is None else self.places[mark]
         closing = self.text[place:] if number == len(self.turns) - 1 else self._closing(number, mark, part)
-        shared = _shared(closing, self.text[place : place + len(closing)])
+        shared = shared_length(closing, self.text[place : place + len(closing)])
         special = self.template.special
         if part.field == "content":
-            words = _shared(part.tail.rstrip(), closing)
+            words = shared_length(part.tail.rstrip(), closing)
             if special.search(closing, words) and (found := special.search(self.text, place + words)):
                 return found.end()
             return place + (len(closing[:shared].rstrip()) if closing[words:shared].strip() else shared)
@@ -479,10 +478,6 @@ class _Written:
         pieces = _TAG.split(content)
         self.cut_content |= any(piece.strip() not in scored for piece in pieces[::2])
         return size + sum(len(piece.encode()) for piece in pieces if piece.strip() in scored)
-
-
-def _shared(first: str, second: str) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _not_found(what: str) -> UnwritableError:

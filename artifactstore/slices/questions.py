@@ -6,12 +6,10 @@ is what they share.
 
 import ast
 import json
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
-from operator import eq
 from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
@@ -23,7 +21,7 @@ from artifactstore.slices.prompts import Prompts, as_chat
 from artifactstore.slices.recipe import QUESTION_KEYS
 from artifactstore.slices.split import SourceRow
 from artifactstore.slices.stored import unanswered
-from artifactstore.slices.texts import PREFERENCES, answered
+from artifactstore.slices.texts import PREFERENCES, answered, shared_length
 from artifactstore.slices.where import find_column, folded
 from manifests.errors import BadInputError, suggest
 from manifests.rows import Choice, Row
@@ -166,7 +164,9 @@ class Questions:
 
     def _list_columns(self, values: Values) -> list[str]:
         named = self._recipe.choices
-        column = find_column(named, values) or find_column(named.split(".")[0], values) if isinstance(named, str) else ""
+        column = (
+            find_column(named, values) or find_column(named.split(".")[0], values) if isinstance(named, str) else ""
+        )
         return [column] if column else []
 
     def _choices_and_gold(self, values: Values) -> tuple[tuple[str, ...], Gold]:
@@ -220,13 +220,13 @@ def _apart(chosen: Choice, rejected: Choice, *, has_prompt: bool) -> tuple[Choic
     if isinstance(chosen, str) and isinstance(rejected, str):
         if has_prompt:
             return None, (chosen, rejected)
-        space = _LAST_SPACE.search(os.path.commonprefix([chosen, rejected]))
+        space = _LAST_SPACE.search(chosen[: shared_length(chosen, rejected)])
         cut = space.start() if space else 0
         return chosen[:cut], (chosen[cut:], rejected[cut:])
     pair = [messages.conversation(completion=each) for each in (chosen, rejected)]
     if not all(pair) or all(each[0]["role"] == "assistant" for each in pair):
         return None, tuple(pair)
-    cut = sum(takewhile(bool, map(eq, pair[0][:-1], pair[1][:-1])))
+    cut = shared_length(pair[0][:-1], pair[1][:-1])
     if any(each[cut]["role"] != "assistant" for each in pair):
         raise BadInputError(
             f"the two conversations of the pair part at turn {cut + 1}, which is not the assistant's",

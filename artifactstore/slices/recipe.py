@@ -75,6 +75,7 @@ class RowsRecipe(_Keys, frozen=True):
     id: str | bool | None = None  # false: number the rows, even if there is a column named `id`
     group: str | None = None
     keep: tuple[str, ...] = ()
+    by: str | tuple[str, ...] = ()
 
     # Questions with a right answer.
     choices: str | Several | None = None
@@ -101,6 +102,10 @@ class RowsRecipe(_Keys, frozen=True):
     sample: Positive | None = None
     seed: int = 0
     first: Positive | None = None
+
+    @property
+    def by_columns(self) -> tuple[str, ...]:
+        return (self.by,) if isinstance(self.by, str) else self.by
 
     @property
     def has_choices(self) -> bool:
@@ -132,7 +137,7 @@ class Shots(RowsRecipe, frozen=True, kw_only=True):
     """Answered examples to put before each row. The keys that it leaves out are those of the slice's own rows."""
 
     n: Positive
-    header: str = ""  # before them all; in a chat, the system message
+    header: str = ""  # before the first
     separator: str = "\n\n"  # after each, unless it is chat
 
 

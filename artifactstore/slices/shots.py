@@ -1,10 +1,11 @@
 """`shots`: answered examples before every row's prompt.
 
-Every row gets the source's first n that differ, so that the engine reads them once. A row that is itself among them gets
-the next one in its place. They are stored beside the prompt, since they are no part of what the row says.
+Every row gets the source's first n that differ, so that the engine reads them once. A row that is itself among them
+gets the next one in its place. They are stored beside the prompt, since they are no part of what the row says.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,8 +50,9 @@ def with_shots(rows: Iterable[Row], examples: Iterable[Row], shots: Shots) -> It
             chosen = [example for key, example in pool.items() if key != own][: shots.n]
             if len(chosen) < shots.n:
                 besides = f" besides row {row.id} itself" if own in pool else ""
+                found = count(len(chosen), "distinct row")
                 raise BadInputError(
-                    f"`shots` asks for {shots.n:,}, and {shots.source} has {count(len(chosen), 'distinct row')}{besides}",
+                    f"`shots` asks for {shots.n:,}, and {shots.source} has {found}{besides}",
                     hint="Lower `n`, or give more rows.",
                 )
             written[kind] = _as_turns(chosen, shots) if row.messages is not None else _as_text(chosen, shots)
@@ -90,9 +92,10 @@ def _as_text(examples: Sequence[Row], shots: Shots) -> str:
 
 
 def _as_turns(examples: Sequence[Row], shots: Shots) -> tuple[dict[str, Any], ...]:
-    """They are context, and have no system message but the header."""
-    turns = (turn for each in examples for turn in conversation(None, each.messages, None, each.prompt, each.completion))
-    return conversation(shots.header, prompt=tuple(turn for turn in turns if not _is_system(turn)))
+    """They are context, and leave the system message to the row."""
+    chats = (conversation(None, each.messages, None, each.prompt, each.completion) for each in examples)
+    first, *rest = (turn for chat in chats for turn in chat if not _is_system(turn))
+    return conversation(prompt=(first | {"content": shots.header + first["content"]}, *rest))
 
 
 def _is_system(turn: dict[str, Any]) -> bool:
@@ -107,7 +110,6 @@ def as_read(row: Row) -> Row:
         if row.messages is not None:
             raise BadInputError("its shots are plain text, and it is chat", hint="Give `shots` again beside `chat`.")
         return replace(row, prompt=row.shots + (row.prompt or ""), shots=None)
-    turns, shots = list(row.messages or ()), list(row.shots)
-    system = [each.pop(0) for each in (turns, shots) if each and _is_system(each[0])]
-    joined = [system[0] | {"content": "\n\n".join(turn["content"] for turn in system)}] if system else []
-    return replace(row, messages=(*joined, *shots, *turns), shots=None)
+    turns = row.messages or ()
+    system = tuple(takewhile(_is_system, turns))
+    return replace(row, messages=(*system, *row.shots, *turns[len(system) :]), shots=None)

@@ -52,6 +52,11 @@ class TextParams(PromptParams, frozen=True, kw_only=True):
     eos: Annotated[bool, msgspec.Meta(description="Add an end token to each text or completion, and score it")] = False
     turns: Annotated[Literal["all", "last"], msgspec.Meta(description="The assistant turns to score")] = "all"
 
+    @staticmethod
+    def of(params: PromptParams) -> "TextParams":
+        """For an evaluator that offers only some of these."""
+        return TextParams(**{key: getattr(params, key) for key in TextParams.__struct_fields__ if hasattr(params, key)})
+
 
 Params = TypeVar("Params", bound=TextParams)
 
@@ -90,7 +95,7 @@ def tokenise_text(
         chosen = choose_templates(inputs.models, vocabularies, params.chat_template, inputs.folder)
         notes, templates = [chosen.note], chosen.sources
         inputs.caveats.extend(chosen.caveats)
-    if len(set(vocabularies.values())) > 1:
+    if len(set(vocabularies.values())) > 1 and encoder_type is None:
         notes.append("The models' tokenizers differ, so their figures per token cannot be compared.")
 
     @cache
@@ -201,9 +206,9 @@ class TextEncoder:
         if row.moves is not None:
             raise BadInputError("its rows are chess games", hint='Set `evaluator = "chess"`.')
         if row.choices and isinstance(row.gold, int) and not self._as_prompt(row):
-            context, answer = self.requests(row)[row.gold]
+            context, right = self.requests(row)[row.gold]
             size = len(continuation(row, choice_text(row.choices[row.gold])).encode())
-            return [Passage(context + answer, [(len(context), len(context) + len(answer))], size)]
+            return [Passage(context + right, [(len(context), len(context) + len(right))], size)]
         if row.messages is not None:
             return self._chat_passages(row)
         if self._as_prompt(row):

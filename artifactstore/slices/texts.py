@@ -1,7 +1,9 @@
 """The texts that a row holds: which are targets, and how they are compared with training data."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +12,10 @@ from manifests.rows import Choice, Row
 
 PREFERENCES = ("chosen", "rejected")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes these for one field
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def reasoning(turn: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from evaluators.choice.choice_tokens import ChoiceEncoder
 from evaluators.engine.params import Context, Dtype
 from evaluators.facts import LABELS, Facts
 from evaluators.likelihoods import requests_in, score_requests
+from evaluators.paired import gateable
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
 from manifests.spec import Tokens
@@ -60,16 +61,18 @@ def plan(inputs: Inputs, params: Params) -> Plan:
         for model in inputs.models
         for name in inputs.slices
     ]
-    too_long = {name: {each.tokens.artifact: each.tokens for each in cells if each.slice == name} for name in inputs.slices}
+    tables = {
+        name: {each.tokens.artifact: each.tokens for each in cells if each.slice == name} for name in inputs.slices
+    }
     caveats = [
         f"In {count(rows, 'row')} of {name}, the prompt and a choice exceed {context:,} tokens and lose their start."
-        for name, tables in too_long.items()
-        if (rows := max(_rows_too_long(inputs, each, context) for each in tables.values()))
+        for name in inputs.slices
+        if (rows := max(_rows_too_long(inputs, each, context) for each in tables[name].values()))
     ]
     return Plan(
         cells,
         replace(params, chat_template=tokenised.params.chat_template, context=context),
-        [each.key for each in MEASURES] if len(inputs.models) > 1 else [],
+        gateable(MEASURES, MEASURES if len(inputs.models) > 1 else []),
         [*tokenised.notes, *notes],
         memory_bytes=models.memory_bytes(cells),
         caveats=caveats,

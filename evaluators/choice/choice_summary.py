@@ -22,9 +22,11 @@ from manifests.rows import Row
 from manifests.spec import Spec
 
 ACC = Accuracy("acc", "acc")
-MARGIN = Measure("margin", "margin", unit="nats")
-MEASURES = (ACC, Accuracy("acc_norm", "acc_norm"), Distance("probability", "probability", highest=1.0), MARGIN)
+MARGIN = Measure("margin", "margin", unit="nats", better="higher")
+PROBABILITY = Distance("probability", "probability", highest=1.0, better="higher")
+MEASURES = (ACC, Accuracy("acc_norm", "acc_norm"), PROBABILITY, MARGIN)
 BINS = 20
+_MARGIN = "margin of the right choice, in nats"
 
 Numbers = npt.NDArray[np.int64]
 
@@ -80,9 +82,6 @@ class _ChoiceRows(Rows):
             table = table.append_column(name, pa.array(column))
         super().__init__(finished.cell, table, {"chance": 1 / questions.sizes})
 
-    def picks(self, numbers: Sequence[int]) -> dict[str, list[int]]:
-        return {self.model: self.table["picked"].take(numbers).to_pylist()}
-
 
 class _Choices(Summariser[_ChoiceRows]):
     measures = MEASURES
@@ -91,7 +90,7 @@ class _Choices(Summariser[_ChoiceRows]):
         super().__init__(spec, cells)
         self._questions = _Questions(rows_of(self.slice))
         self._probabilities: dict[str, list[int]] = {}
-        self._examples: list[Examples] = []
+        self._examples: dict[str, list[Examples]] = {}
 
     def scored_rows(self, rows_of: Callable[[str], Iterable[Row]]) -> Iterable[Row]:
         return map(_with_all_that_is_scored, rows_of(self.slice))
@@ -100,27 +99,35 @@ class _Choices(Summariser[_ChoiceRows]):
         return _ChoiceRows(finished, self._questions)
 
     def metrics(self, rows: _ChoiceRows) -> Metrics:
-        more = {"chance": float(rows.column("chance").mean()), "ties": int((rows.column("margin") == 0).sum())}
-        return super().metrics(rows) | more | path_metric(rows.paths)
+        return self.figures(rows) | path_metric(rows.paths)
+
+    def figures(self, rows: _ChoiceRows) -> Metrics:
+        ties = int((rows.column("margin") == 0).sum())
+        return super().figures(rows) | {"chance": float(rows.column("chance").mean()), "ties": ties}
 
     def verdict(self, finding: Finding) -> str:
         return accuracy_verdict(finding)
 
     def keep(self, rows: _ChoiceRows, pair: Pair | None) -> None:
-        if len(self._probabilities) == MOST_MODELS:
-            return
         self._probabilities[rows.model] = np.histogram(rows.column("probability"), BINS, (0, 1))[0].tolist()
-        if pair and isinstance(baseline := pair.baseline, _ChoiceRows):
-            flipped = flipped_rows(pair, ACC, ("change in the right choice's margin, in nats", pair.differences(MARGIN)))
-            self._examples += [replace(each, picks=baseline.picks(each.rows) | rows.picks(each.rows)) for each in flipped]
+        views: Sequence[Examples] = []
+        pickers = [rows]
+        if pair and isinstance(pair.baseline, _ChoiceRows):
+            views = flipped_rows(pair, ACC, (f"change in the {_MARGIN}", pair.differences(MARGIN)))
+            pickers = [pair.baseline, rows]
         elif len(self.cells) == 1 and len(wrong := np.flatnonzero(rows.column("acc") == 0)):
-            title, label = f"Rows that are furthest from right: {rows.cell.label}", "right choice's margin, in nats"
-            worst = furthest_rows(title, self.slice, label, wrong, rows.column("margin")[wrong])
-            self._examples.append(replace(worst, picks=rows.picks(worst.rows)))
+            title = f"Rows that are furthest from right: {rows.cell.label}"
+            views = [furthest_rows(title, self.slice, _MARGIN, wrong, rows.column("margin")[wrong])]
+        self._examples[rows.model] = [
+            replace(view, picks={each.model: each.table["picked"].take(view.rows).to_pylist() for each in pickers})
+            for view in views
+        ]
 
     def views(self) -> list[AnyView]:
+        shown = {model: self._probabilities[model] for model in self.foremost(self._probabilities, MOST_MODELS)}
         title, edges = f"Probability of the right choice: {self.slice}", np.linspace(0, 1, BINS + 1).tolist()
-        return [Histogram(title, "its share of the choices' probability", edges, self._probabilities), *self._examples]
+        examples = (view for model in shown for view in self._examples[model])
+        return [Histogram(title, "its share of the choices' probability", edges, shown), *examples]
 
 
 def _with_all_that_is_scored(row: Row) -> Row:

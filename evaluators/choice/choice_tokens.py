@@ -15,8 +15,9 @@ class ChoiceEncoder(TextEncoder):
     """Rows without choices are training data in the held-out audit, and are encoded as any text."""
 
     def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow | str]:
-        for (has_choices, is_chat), alike in groupby(rows, lambda each: (bool(each[1].choices), bool(each[1].messages))):
-            yield from self._questions(list(alike), is_chat) if has_choices else super().encode(list(alike))
+        for (has_choices, is_chat), alike in groupby(rows, _kind):
+            batch = list(alike)
+            yield from self._questions(batch, is_chat) if has_choices else super().encode(batch)
 
     def _questions(self, rows: Sequence[tuple[int, Row]], is_chat: bool) -> Iterator[TokenRow]:
         pairs = [pair for _, row in rows for pair in self.requests(row)]
@@ -35,3 +36,7 @@ class ChoiceEncoder(TextEncoder):
         elif self.params.bos is False or is_chat:
             tokenizer.prefix = []
         return tokenizer
+
+
+def _kind(numbered: tuple[int, Row]) -> tuple[bool, bool]:
+    return bool(numbered[1].choices), bool(numbered[1].messages)

@@ -44,7 +44,8 @@ class Extractor:
             gold = row.gold if isinstance(row.gold, str) else choice_text((row.choices or ())[row.gold])
             if (answer := self(gold)) is None:
                 raise BadInputError(
-                    f"Slice {slice_name}: `extract` finds no answer in the `gold` of row {row.id}, …{gold[-80:]!r}", _HINT
+                    f"Slice {slice_name}: `extract` finds no answer in the `gold` of row {row.id}, …{gold[-80:]!r}",
+                    _HINT,
                 )
             answers.append(answer)
         return answers
