@@ -16,6 +16,7 @@ Several = Annotated[tuple[str, ...], msgspec.Meta(min_length=2)]
 
 CORRECTION_KEYS = ("no_feedback", "history")
 QUESTION_KEYS = ("choices", "choice_labels", "gold", "gold_as", "chosen", "rejected")
+TASK_KEYS = ("task", "source", "shots", "first", "chat", "expect", "role", "overlap")
 RESULT_KEYS = ("slice", "answers", "verdicts", *CORRECTION_KEYS)
 
 
@@ -142,17 +143,31 @@ class Shots(RowsRecipe, frozen=True, kw_only=True):
 
 
 class SliceRecipe(RowsRecipe, frozen=True):
-    shots: Shots | Natural = 0  # a number takes them from the slice's own source
+    source: str = ""  # which a task may do without
+    task: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # a task, group or tag of lm-eval
+    shots: Shots | Natural | None = None  # a task has its own source of them
     cross: str | RowsRecipe | None = None  # probes, each of which is put after every row of `source`
     expect: Expect = Expect()
     role: Literal["test"] | None = None
     overlap: Literal["refuse", "drop", "allow"] = "refuse"  # for rows that are also in a model's training slices
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.task and not self.source:
+            raise ValueError("Missing key `source`")
+        if not self.task and isinstance(self.shots, int):
+            raise ValueError("A number of `shots` needs a `task`. Otherwise give their `source` too (--shots-from)")
+        if self.task and isinstance(self.shots, Shots):
+            raise ValueError("A `task` has its own source of `shots`, so give only their number")
+        for field in msgspec.structs.fields(self) if self.task else ():
+            if field.name not in TASK_KEYS and getattr(self, field.name) not in (field.default, {}):
+                raise ValueError(f"`{field.name}` does not apply to a `task`, which takes {', '.join(TASK_KEYS[1:])}")
+
 
 def with_column_keys(recipe: SliceRecipe, keys: Iterable[str]) -> SliceRecipe:
     """Each of these keys that the recipe leaves out names the column of its own name, among the probes if any."""
     rows = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross or recipe
-    if not (unset := {key: key for key in keys if getattr(rows, key) is None}):
+    if recipe.task or not (unset := {key: key for key in keys if getattr(rows, key) is None}):
         return recipe
     return replace(recipe, cross=replace(rows, **unset)) if recipe.cross else replace(recipe, **unset)
 

@@ -23,10 +23,8 @@ _OF_FILES = ("format", "encoding", "quoting")
 _OF_ROWS = (*CONTENT, *QUESTION_KEYS, "tools", "template", "chat")
 
 
-def shots_recipe(shots: Shots | int, of: RowsRecipe, is_stored: Callable[[str], bool]) -> Shots:
+def shots_recipe(shots: Shots, of: RowsRecipe, is_stored: Callable[[str], bool]) -> Shots:
     """The shots are read as the rows `of` the slice are, unless they have keys of their own or are stored already."""
-    if isinstance(shots, int):
-        shots = Shots(of.source, where=of.where, n=shots)
     default = RowsRecipe(shots.source)
     same_ending = shots.source.rpartition(".")[2] == of.source.rpartition(".")[2]
     keys = (*_OF_ROWS, *(_OF_FILES if same_ending else ()))

@@ -23,7 +23,7 @@ from artifactstore.slices.held_out import shared_runs, with_copied_rows
 from artifactstore.slices.preview import shown, with_gold
 from artifactstore.slices.shots import as_read
 from artifactstore.slices.stored import read_batches, read_rows
-from artifactstore.slices.text_tokens import TextEncoder
+from artifactstore.slices.text_tokens import AroundText, TextEncoder
 from artifactstore.sources import add
 from artifactstore.store.blobs import materialise
 from artifactstore.store.refs import resolve
@@ -35,7 +35,7 @@ from manifests.digest import Digest, from_hex
 from manifests.errors import BadInputError, about
 from manifests.rows import Row
 from manifests.samples import Answer, origin_of
-from manifests.spec import Slice, Tokens
+from manifests.spec import Slice, Task, Tokens
 
 _OF_ANOTHER = "from another model's samples"
 _SYSTEM_ROLES = ("system", "developer")
@@ -138,6 +138,9 @@ class SliceInputs:
         (entry,) = resolve(self._store, tokens.artifact).manifest.files
         return map_table(Path(materialise(self._store, entry.digest)))
 
+    def task(self, slice_name: str) -> Task | None:
+        return self._bound[slice_name].task
+
     def source_params(self, slice_name: str) -> Mapping[str, Any] | None:
         from artifactstore.results.find import specs_behind  # not at the top, since it imports cryptography
 
@@ -146,8 +149,8 @@ class SliceInputs:
 
     def first_row(self) -> list[str]:
         """Lines that show the first row that `plan` tokenised as text, in brief."""
-        for (source, _), (tokens, encoder) in self._tables.items():
-            if isinstance(encoder, TextEncoder):
+        for (source, _), (tokens, own) in self._tables.items():
+            if isinstance(encoder := own.text if isinstance(own, AroundText) else own, TextEncoder):
                 name = next(name for name, bound in self._bound.items() if bound.artifact == source)
                 (row,) = from_table(self.table(tokens).slice(0, 1))
                 first = with_gold(

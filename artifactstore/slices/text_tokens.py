@@ -3,7 +3,7 @@
 No row is cut, and none gets a second start token. Importing this imports no torch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -15,7 +15,7 @@ import pyarrow as pa
 from artifactstore.checkpoints.adapters import saved_vocabulary
 from artifactstore.checkpoints.files import ADAPTER_WEIGHTS, json_in
 from artifactstore.checkpoints.safetensors import read_header
-from artifactstore.plugin import BaseParams, Inputs, ModelFiles
+from artifactstore.plugin import BaseParams, Encoder, Inputs, ModelFiles
 from artifactstore.slices.chat import ChatTemplate, Passage
 from artifactstore.slices.chat_templates import choose_templates, unwritten_caveats
 from artifactstore.slices.texts import answered, answers, choice_text, continuation, is_target, says_something
@@ -76,11 +76,12 @@ def tokenise_text(
     *,
     prompts_only: bool = False,
     keep_unanswered: bool = False,
-    encoder_type: "type[TextEncoder] | None" = None,
+    around: Callable[["TextEncoder"], Encoder] | None = None,
 ) -> Tokenised[Params]:
     """With `prompts_only`, each row ends where the model is to go on, and has no spans.
 
     With `keep_unanswered`, only the rows that do not end with an answer are encoded so, instead of being left out.
+    `around` makes an evaluator's own encoder from the one that has each model's tokenizer and template.
     """
     kinds = {name: {_kind(row) for row in inputs.rows(name)} for name in inputs.slices}
     _require_effect(params, set().union(*kinds.values()))
@@ -95,21 +96,22 @@ def tokenise_text(
         chosen = choose_templates(inputs.models, vocabularies, params.chat_template, inputs.folder)
         notes, templates = [chosen.note], chosen.sources
         inputs.caveats.extend(chosen.caveats)
-    if len(set(vocabularies.values())) > 1 and encoder_type is None:
+    if len(set(vocabularies.values())) > 1 and around is None:
         notes.append("The models' tokenizers differ, so their figures per token cannot be compared.")
 
     @cache
     def encoder(tokenizer: Tokenizer | None, vocabulary: Digest, template: str | None) -> TextEncoder:
         own = msgspec.structs.replace(params, chat_template=template)
-        return (encoder_type or TextEncoder)(tokenizer, vocabulary, own, prompts_only, keep_unanswered)
+        return TextEncoder(tokenizer, vocabulary, own, prompts_only, keep_unanswered)
 
     encoders = {name: encoder(each, vocabularies[name], templates.get(name)) for name, each in tokenizers.items()}
     tokens = {}
     checked: set[tuple[Digest, int]] = set()
     for name in inputs.slices:
         for model in inputs.models:
+            own = around(encoders[model.name]) if around else encoders[model.name]
             try:
-                table = tokens[model.name, name] = inputs.tokenise(name, encoders[model.name], model.name)
+                table = tokens[model.name, name] = inputs.tokenise(name, own, model.name)
             except BadInputError as error:
                 raise BadInputError(f"{error.message} (for model {model.name})", error.hint) from None
             if "chat" in kinds[name]:
@@ -183,7 +185,7 @@ class TextEncoder:
         passages = [self._passages(row) for _, row in rows]
         flat = [passage for of_row in passages for passage in of_row]
         texts, spans = [passage.text for passage in flat], [passage.spans for passage in flat]
-        encoded = iter(self._require_tokenizer().encode(texts, spans) if flat else ())
+        encoded = iter(self.require_tokenizer().encode(texts, spans) if flat else ())
         for (number, row), of_row in zip(rows, passages, strict=True):
             if row.tokens is not None:
                 yield self._from_ids(number, row, as_ids(row.tokens))
@@ -194,7 +196,7 @@ class TextEncoder:
                 yield self._finish(number, row, ids, targets, passage.bytes if self._keeps(passage, ids) else None)
 
     def _keeps(self, passage: Passage, ids: Ids) -> bool:
-        tokenizer = self._require_tokenizer()
+        tokenizer = self.require_tokenizer()
         if passage.spans == [(0, len(passage.text))]:
             return tokenizer.keeps(passage.text, ids)
         return all(tokenizer.keeps(passage.text[start:end]) for start, end in passage.spans)
@@ -249,7 +251,7 @@ class TextEncoder:
     def chat(self) -> ChatTemplate:
         # Chat rows turn up unplanned in the training slices of an evaluation on plain text.
         source, arguments = self.params.chat_template or _WORDS_ONLY, self.params.chat_template_kwargs
-        return ChatTemplate(source, self._require_tokenizer(), arguments, allow=self.params.unwritten == "allow")
+        return ChatTemplate(source, self.require_tokenizer(), arguments, allow=self.params.unwritten == "allow")
 
     def _why_empty(self, row: Row) -> str:
         if row.text is not None:
@@ -271,7 +273,7 @@ class TextEncoder:
         spans = [(start, end) for start, end in spans if start < end]
         if not ids or not (spans or self._as_prompt(row)):
             return "with no tokens to score"
-        if self.params.eos and spans and row.messages is None and ids[-1] != (end := self._special("end")):
+        if self.params.eos and spans and row.messages is None and ids[-1] != (end := self.special("end")):
             ids.append(end)
             spans.append((spans.pop()[0] if spans[-1][1] == len(ids) - 1 else len(ids) - 1, len(ids)))
         prefix = self._prefix(row, ids, spans)
@@ -285,7 +287,7 @@ class TextEncoder:
 
     def _prefix(self, row: Row, ids: Ids, spans: Spans) -> list[int]:
         if self.params.bos is True:
-            prefix = [self._special("start")]
+            prefix = [self.special("start")]
         elif self.params.bos is False or self.tokenizer is None or row.tokens is not None or row.messages is not None:
             prefix = []
         # A completion with no token of prompt before it is scored like plain text, or its first token would be lost.
@@ -295,20 +297,35 @@ class TextEncoder:
             prefix = self.tokenizer.prefix
         return [] if ids[: len(prefix)].tolist() == prefix else prefix
 
-    def _special(self, which: Literal["start", "end"]) -> int:
-        token: int | None = getattr(self._require_tokenizer(), which)
+    def special(self, which: Literal["start", "end"]) -> int:
+        token: int | None = getattr(self.require_tokenizer(), which)
         if token is None:
             key = "bos" if which == "start" else "eos"
             raise BadInputError(f"`{key}` is true, and the tokenizer has no {which} token", hint=f"Remove `{key}`.")
         return token
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise BadInputError(
                 "the model has no tokenizer, so it can only read token ids as they are",
                 hint="Save a tokenizer in its folder, or name one with the model's `tokenizer` key.",
             )
         return self.tokenizer
+
+
+@dataclass(frozen=True)
+class AroundText:
+    """The base of an evaluator's own encoder whose lines still read as text, so that `prepare` can show the first."""
+
+    text: TextEncoder
+
+    @property
+    def vocabulary(self) -> Digest:
+        return self.text.vocabulary
+
+    @property
+    def key(self) -> Digest:
+        return fingerprint([self.text.key, type(self).__name__])
 
 
 def _ends_with_an_answer(row: Row) -> bool:

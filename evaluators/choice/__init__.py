@@ -54,7 +54,7 @@ def plan(inputs: Inputs, params: Params) -> Plan:
         raise BadInputError("`choice` needs a model", hint="Name one under [models].")
     notes = [note for name in inputs.slices for note in _row_notes(inputs, name)]
     models = survey(inputs.models, params.dtype)
-    tokenised = tokenise_text(inputs, TextParams.of(params), encoder_type=ChoiceEncoder)
+    tokenised = tokenise_text(inputs, TextParams.of(params), around=ChoiceEncoder)
     context, _ = models.windows(params.context, None)
     cells = [
         cell([model.name], name, tokenised.tokens[model.name, name])

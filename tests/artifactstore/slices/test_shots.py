@@ -40,7 +40,7 @@ def test_a_shot_is_answered_by_its_completion_or_else_its_gold(read):
 def test_in_a_chat_the_shots_are_turns_after_the_system_message_and_no_targets(read):
     rows = [{"system": "Add.", "prompt": each["q"], "completion": each["a"]} for each in SUMS[:2]]
 
-    assert read(write_jsonl("chat.jsonl", rows), system="system", shots=1)[0] == (
+    assert read(write_jsonl("chat.jsonl", rows), system="system", shots={"source": "chat.jsonl", "n": 1})[0] == (
         "<|turn|>system\nAdd.<|over|>\n<|turn|>user\n1 + 1?<|over|>\n<|turn|>assistant\n2<|over|>\n"
         "<|turn|>user\n0 + 1?<|over|>\n<|turn|>assistant\n[1<|over|>]\n"
     )

@@ -74,7 +74,12 @@ def test_a_question_that_fills_the_context_counts_as_wrong(store, one):
 
 def test_a_correction_round_keeps_its_shots_and_its_gold(store, one):
     rows = [row | {"gold": number} for number, row in enumerate(PROMPTS)]
-    first = draw(store, one, {"source": write_jsonl("q.jsonl", rows), "shots": 1}, extract="last-number")
+    first = draw(
+        store,
+        one,
+        {"source": write_jsonl("q.jsonl", rows), "shots": {"source": "q.jsonl", "n": 1}},
+        extract="last-number",
+    )
 
     again = first.verdicts("verdicts.jsonl") | {"template": "{{ prompt }} No."}
     last = draw(store, one, again, extract="last-number").samples[-1]
