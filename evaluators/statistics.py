@@ -25,6 +25,7 @@ TAIL = SIGNIFICANCE / 2  # of the chance, beyond each end of an interval
 _ROUNDING = 1e-9  # a standard error below this part of the mean is no spread
 _SMALLEST_TAIL = 1e-100
 _HALVINGS = 45
+_LARGEST_LOG = 700  # that a float holds the exponential of
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,37 @@ class Distance(Measure):
 
     def estimate(self, totals: Floats, weights: Floats, clusters: Clusters, tail: float = TAIL) -> Estimate:
         return bounded(clustered_mean(totals, weights, clusters, tail), self.lowest, self.highest)
+
+
+class RootMeanSquare(Measure):
+    """The column holds squares."""
+
+    def value(self, totals: Floats, weights: Floats) -> float:
+        return math.sqrt(super().value(totals, weights))
+
+    def estimate(self, totals: Floats, weights: Floats, clusters: Clusters, tail: float = TAIL) -> Estimate:
+        return _mapped(bounded(clustered_mean(totals, weights, clusters, tail)), math.sqrt)
+
+
+class Ratio(Measure):
+    """The column holds logs, so this is a geometric mean."""
+
+    def value(self, totals: Floats, weights: Floats) -> float:
+        return _exp(super().value(totals, weights))
+
+    def estimate(self, totals: Floats, weights: Floats, clusters: Clusters, tail: float = TAIL) -> Estimate:
+        return _mapped(clustered_mean(totals, weights, clusters, tail), _exp)
+
+
+def _mapped(found: Estimate, rising: Callable[[float], float]) -> Estimate:
+    """An interval's ends go through a rising function with it. A test against zero does not."""
+    if found.value is None:
+        return found
+    return Estimate(rising(found.value), found.ci95 and (rising(found.ci95[0]), rising(found.ci95[1])))
+
+
+def _exp(log: float) -> float:
+    return math.exp(min(log, _LARGEST_LOG))
 
 
 class EffectiveFraction(Measure):

@@ -19,12 +19,15 @@ from manifests.errors import BadInputError
 _Reward = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _LogProbability = Annotated[float, Meta(ge=-sys.float_info.max, le=1e-3)]
 _TRUNCATED = dict.fromkeys(("true", "1", "length", "max_tokens"), True)
+_TRUNCATED |= dict.fromkeys(("false", "0", "stop", "eos", "end_turn", "stop_sequence", "tool_calls"), False)
 
 # Log-ratios of single tokens range from rounding error to tens of nats, so the bins widen from 1e-6 to 100.
 _MAGNITUDES = 10 ** (np.arange(-120, 41) / 20)
 RATIO_EDGES = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES])
-
-_TRUNCATED |= dict.fromkeys(("false", "0", "stop", "eos", "end_turn", "stop_sequence", "tool_calls"), False)
+# Percentiles are read from these, which widen by 2.3%: for KL from 1e-7 to 1,000, and for a change in probability to 1.
+KL_EDGES = np.concatenate([[0], 10 ** (np.arange(-700, 301) / 100)])
+_CHANGES = 10 ** (np.arange(-600, 1) / 100)
+CHANGE_EDGES = np.concatenate([-_CHANGES[::-1], _CHANGES])
 
 
 class Params(TextParams, frozen=True, kw_only=True):
@@ -43,6 +46,9 @@ class Params(TextParams, frozen=True, kw_only=True):
     max_log_ratio: Annotated[
         float, Meta(gt=0, description="A row is past the limit if its summed log-ratio is further than this from 0")
     ] = 2.0
+    kl_limit: Annotated[float, Meta(gt=0, description="A target is past the limit if its forward KL is above this")] = (
+        1.0
+    )
     temperature: Annotated[float, Meta(gt=0, description="Divides the models' logits, as the sampler's did")] = 1.0
     dtype: Dtype = "float32"
     context: Context = None
@@ -96,3 +102,5 @@ def _bad(row: TokenRow, column: str, problem: str, hint: str) -> BadInputError:
 
 class ChunkFacts(Facts, frozen=True):
     ratio_counts: list[int]  # targets in each bin of `RATIO_EDGES`
+    kl_counts: list[int] = []  # the same for their forward KL and `KL_EDGES`, where there are two models
+    change_counts: list[int] = []  # and for the change in their probability, and `CHANGE_EDGES`

@@ -64,3 +64,8 @@ def engine_scores(files, rows, dtype="float32", context=128, stride=None, **chun
     params = matched_nll.Params(dtype=dtype, context=context, stride=stride or context)
     table = matched_nll.compute(chunk_of(rows, files, **chunk), params)
     return table["loss"].to_pylist(), table["correct"].to_pylist(), ChunkFacts.of(table).path
+
+
+def records(rows):
+    """Token rows as the lines of a data file."""
+    return [{"tokens": row.tokens.tolist(), "answer_start": row.spans[0][0]} for row in rows]

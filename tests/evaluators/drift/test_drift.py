@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from safetensors.torch import save_file
 
-from evaluators.drift.divergence import diverge
+from evaluators.drift.divergence import diverge, diverge_whole
 from evaluators.engine.model import Head
-from evaluators.statistics import clustered_share
+from evaluators.statistics import clustered_mean, clustered_share
 from manifests.errors import BadInputError
 from tests.support.batteries import battery, chat
 from tests.support.in_process import evaluated, write_recipe
 from tests.support.sampling import draw
-from tests.support.scoring import mixed_rows
+from tests.support.scoring import mixed_rows, records
 from tests.support.slices import encode_turns_apart
 from tests.support.tiny_models import reference_model, save_adapter, save_model
 
@@ -46,10 +47,6 @@ def assert_lines_equal(lines, expected):
         assert lines[name] == approx(values, rel=1e-4, abs=2e-4), name
 
 
-def records(rows):
-    return [{"tokens": row.tokens.tolist(), "answer_start": row.spans[0][0]} for row in rows]
-
-
 @pytest.mark.parametrize(("shape", "temperature"), [("gpt2", 1.0), ("llama", 1.0), ("gemma2", 0.7)])
 def test_kl_equals_that_of_whole_logits_and_is_zero_for_the_model_itself(store, shape, temperature):
     base, rows = save_model("base", shape, vocab_size=THREE_TILES), mixed_rows(vocabulary=THREE_TILES)
@@ -71,6 +68,53 @@ def test_kl_equals_that_of_whole_logits_and_is_zero_for_the_model_itself(store, 
     assert "has not drifted" in outcome.summary.comparisons[1].verdict
     histogram = outcome.summary.views[0].series
     assert sum(histogram["tuned"]) == histogram["twin"][20] == targets
+
+
+def test_the_figures_that_judge_a_quantised_model_equal_those_of_whole_logits(store):
+    base, rows = save_model("base", "llama", vocab_size=THREE_TILES, initializer_range=0.5), mixed_rows()[:5]
+    models = {"base": base, "tuned": {"base": "base", "adapter": save_adapter("lora", base)}}
+    lines = [line | {"cut": number == 2} for number, line in enumerate(records(rows))]
+    gate = {"max_forward_kl": 1, "max_perplexity_ratio": 2, "max_share_past_kl_limit": 0.5, "max_rms_p_change": 1}
+
+    outcome = evaluated(store, "drift", models, lines, gate=gate, truncated="cut", kl_limit=0.2, chunk_rows=2)
+
+    by_row, pair = [], (reference_model(base, "lora"), reference_model(base))
+    for row in rows[:2] + rows[3:]:
+        (ours, targets), (theirs, _) = (log_probs(model, row) for model in pair)
+        own, other = ours.gather(1, targets)[:, 0], theirs.gather(1, targets)[:, 0]
+        by_row.append(torch.stack([(theirs.exp() * (theirs - ours)).sum(1), other - own, own.exp() - other.exp()]))
+    (kl, added, change), (metrics,) = torch.cat(by_row, dim=1).numpy(), outcome.summary.metrics
+    expected = {"forward_kl": kl.mean(), "largest_forward_kl": kl.max(), "share_past_kl_limit": (kl > 0.2).mean()}
+    expected |= {"perplexity_ratio": np.exp(added.mean()), "mean_p_change": change.mean()}
+    expected |= {"rms_p_change": np.sqrt(np.square(change).mean())}
+    assert {name: metrics[name] for name in expected} == approx(expected, rel=1e-4)
+    assert 0 < metrics["share_past_kl_limit"] < 1 and metrics["forward_kl"] != approx(metrics["kl"], rel=1e-3)
+    tail = [metrics[f"forward_kl_{name}"] for name in ("p50", "p90", "p99", "p999")]
+    assert tail == approx(np.percentile(kl, [50, 90, 99, 99.9], method="inverted_cdf"), rel=0.012)
+    for percent, found in metrics["p_change_percentiles"].items():
+        assert found == approx(np.percentile(change, float(percent), method="inverted_cdf"), rel=0.012, abs=1e-6)
+    of_logs = clustered_mean([each[1].sum() for each in by_row], [each.shape[1] for each in by_row], np.arange(4))
+    assert outcome.summary.comparisons[0].estimates["perplexity_ratio"].ci95 == approx(np.exp(of_logs.ci95), rel=1e-4)
+
+
+def test_a_policy_that_rules_out_a_token_has_no_forward_kl_and_keeps_its_other_figures(store):
+    Path("model.py").write_text(
+        "import torch\n"
+        "def build(config):\n"
+        "    model = torch.nn.Embedding(8, 8)\n"
+        "    ruled_out = torch.tensor([7] * config['masks'], dtype=torch.long)\n"
+        "    model.register_forward_hook(lambda _, __, logits: logits.index_fill(2, ruled_out, -torch.inf))\n"
+        "    return model\n"
+    )
+    save_file({"weight": torch.zeros(8, 8)}, "w.safetensors")
+    models = {f"m{n}": {"source": "w.safetensors", "loader": "model.py:build", "config": {"masks": n}} for n in (0, 1)}
+
+    outcome = evaluated(store, "drift", models, [{"tokens": [1, 2, 3]}, {"tokens": [4, 5]}])
+
+    (metrics,) = outcome.summary.metrics
+    assert (metrics["forward_kl"], metrics["largest_forward_kl"], metrics["share_past_kl_limit"]) == (None, None, 1)
+    assert (metrics["kl"], metrics["perplexity_ratio"]) == approx((np.log(8 / 7), 7 / 8))
+    assert "the forward KL is infinite" in outcome.summary.comparisons[0].verdict
 
 
 def test_a_reference_of_another_shape_and_a_longer_vocabulary_is_compared_on_the_shared_ids(store):
@@ -95,13 +139,16 @@ def test_long_rows_are_read_in_windows_and_turns_rendered_apart_are_one_row(stor
     assert "there is no interval" in outcome.summary.comparisons[0].verdict
 
 
-def test_tokens_that_are_ruled_out_add_nothing():
+@pytest.mark.parametrize("diverge", [diverge, diverge_whole])
+def test_tokens_that_are_ruled_out_add_nothing(diverge):
     logits = torch.tensor([[0.0, 1.0, -torch.inf, -torch.inf], [0.0, 0.0, -torch.inf, -torch.inf]])
     others = torch.tensor([[0.0, 1.0, 1.0, -torch.inf], [0.0, -torch.inf, 0.0, 0.0]])
 
     found = diverge(Head(), Head(), logits, others, torch.tensor([0, 0]))
 
     assert found.kl.tolist() == approx([np.log((1 + 2 * np.e) / (1 + np.e)), np.inf])
+    exchanged = diverge(Head(), Head(), others, logits, torch.tensor([0, 0]))
+    assert exchanged.forward_kl[0] == approx(found.kl[0])
 
 
 def test_recorded_log_probabilities_masks_and_rewards(store):
