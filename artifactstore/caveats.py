@@ -40,7 +40,7 @@ def caveats_of(
     texts = [LATE_GATE + ("" if approver_told else _UNTOLD)] if late_gate else []
     texts += [caveat for data_slice in spec.slices if (caveat := held_out_caveat(data_slice))]
     texts += [*spec.caveats, *_copies(spec), *(_dropped(result) if result else ()), *of_summary]
-    found = [*map(Caveat, texts), *_dtypes(spec), *_own_settings(spec)]
+    found = [*map(Caveat, texts), *_quantised(spec), *_dtypes(spec), *_own_settings(spec)]
     if result and spec.format == 1:
         found += [*map(Caveat, _of_first_release(spec, result)), *(Caveat(note, weakens=False) for note in spec.notes)]
     return tuple(sorted(dict.fromkeys(found), key=lambda caveat: not caveat.weakens))
@@ -55,6 +55,15 @@ def _dropped(result: Result) -> Iterator[str]:
     for cell in result.cells:
         if cell.status == "dropped":
             yield f"Dropped: {f'{cell.model} on ' if cell.model else ''}{cell.slice}. {cell.reason}"
+
+
+def _quantised(spec: Spec) -> Iterator[Caveat]:
+    by_scheme = defaultdict(list)
+    for model in spec.models:
+        if model.quantisation:
+            by_scheme[model.quantisation].append(model.name)
+    for each, names in by_scheme.items():
+        yield Caveat(f"The weights of {listed(names)} are in {each.scheme}, {each.measured}.", not each.complete)
 
 
 def _dtypes(spec: Spec) -> Iterator[Caveat]:

@@ -63,6 +63,12 @@ class Weights(Part, frozen=True):
         )
 
 
+class Quantisation(Part, frozen=True):
+    scheme: str
+    measured: str  # what is really run, in words
+    complete: bool = True  # False: what serves the model quantises more than that
+
+
 class Model(Part, frozen=True):
     name: str
     weights: Weights
@@ -70,6 +76,7 @@ class Model(Part, frozen=True):
     parameters: int
     trained_on: tuple[Digest, ...] = ()
     step: int | None = None  # of training, where its source says so. Like the name, it is only a label
+    quantisation: Quantisation | None = None
 
 
 class HeldOut(Part, frozen=True):

@@ -25,7 +25,7 @@ def base_shapes(tensors: Mapping[str, Tensor]) -> Shapes:
     """The base's shapes by place. A head may be stored under either of two names, or only as the embedding."""
     shapes = defaultdict(set)
     for name, tensor in tensors.items():
-        shapes[_place(name)].add(tensor.shape)
+        shapes[place_of(name)].add(tensor.shape)
     heads = {tensor.shape for name, tensor in tensors.items() if _HEAD.search(name)}
     tied = {tensor.shape for name, tensor in tensors.items() if re.search("emb|wte", name)}
     return {"lm_head.weight": heads or tied, "embed_out.weight": heads or tied} | shapes
@@ -87,7 +87,7 @@ def _for_text(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if not is_tower(name)}
 
 
-def _place(name: str) -> str:
+def place_of(name: str) -> str:
     """A name without its leading parts, which differ between a file and the model that transformers builds from it."""
     in_layer = re.search(r"[^.]+\.\d+\..*", name)
     return in_layer[0] if in_layer else ".".join(name.split(".")[-2:])
@@ -107,7 +107,7 @@ def _require_pair(module: str, sides: Mapping[str, tuple[int, ...]], config: Map
 
 
 def _require_in_base(name: str, fitting: set[tuple[int, ...]], base: Shapes) -> None:
-    shapes = base.get(_place(name))
+    shapes = base.get(place_of(name))
     if shapes and not shapes & fitting:
         raise BadInputError(
             f"The adapter does not fit its base: it needs {name} to be {list(max(fitting))}, not {list(max(shapes))}",

@@ -12,6 +12,7 @@ from typing import Any
 from artifactstore.checkpoints.files import (
     ADAPTER_CONFIG,
     CONFIG,
+    GGUF,
     INDEX,
     SAFETENSORS,
     SHARD,
@@ -22,13 +23,22 @@ from artifactstore.checkpoints.files import (
     adapter_weights,
     checkpoint_weights,
     read_json,
+    unless_exported,
+)
+from artifactstore.checkpoints.gguf import read_gguf
+from artifactstore.checkpoints.quantised import (
+    FLOATS,
+    METHODS,
+    dense_tensors,
+    gguf_scheme_of,
+    quantisation_settings,
+    scheme_of,
 )
 from artifactstore.checkpoints.safetensors import Tensor, read_header, require_not_pointer
 from manifests.artifact import Kind
 from manifests.digest import PREFIX
 from manifests.errors import BadInputError, about
 
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _BUFFER = re.compile(r"(^|\.)(masked_bias|inv_freq|position_ids|causal_mask)$")
 _CAUSAL_MASK = re.compile(r"(^|\.)(attn|attention|crossattention)\.bias$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|head|output)\.weight$")
@@ -53,23 +63,43 @@ def describe(files: Files) -> tuple[Kind, dict[str, Any]]:
 
     lone = len(files) == 1
     weights = [name for name in top if _is_weights(name)] if lone else _weights(top)
+    if len(weights) == 1 and weights[0].endswith(GGUF):
+        return _of_gguf(top, weights[0])
     tensors = read_tensors(top, weights)
     if adapter_weights(top):
         return "adapter", _adapter_facts(read_json(top, ADAPTER_CONFIG)) | _weight_facts(tensors)
-    if not weights or (lone and SHARD.fullmatch(weights[0])):
+    if not weights or weights[0].endswith(GGUF) or (lone and SHARD.fullmatch(weights[0])):
         return "files", {}
     config = read_json(top, CONFIG)
     if not (lone or config or checkpoint_weights(top)):
         return "files", {}
-    return "checkpoint", _architecture(config) | _weight_facts(tensors, config.get("tie_word_embeddings") is not False)
+    facts = _weight_facts(dense_tensors(config, tensors), config.get("tie_word_embeddings") is not False)
+    if settings := quantisation_settings(config):
+        # Of other schemes it is not known how many weights a stored number holds.
+        facts = (facts if settings["quant_method"] in METHODS else {}) | {"quantisation": scheme_of(settings)}
+        facts.pop("dtype", None)
+    return "checkpoint", _architecture(config) | facts
+
+
+def _of_gguf(files: Files, name: str) -> tuple[Kind, dict[str, Any]]:
+    header = read_gguf(files[name], name)
+    if header.other_content:
+        return "files", {}
+    facts = {"architecture": header.architecture} | _weight_facts(header.weights)
+    if scheme := gguf_scheme_of(header.weights):
+        facts.pop("dtype", None)
+        facts["quantisation"] = scheme
+    return "checkpoint", facts
 
 
 def read_tensors(files: Files, weights: Sequence[str]) -> dict[str, Tensor]:
-    """The tensors in the safetensors among `weights`, once each of those files is known to be whole."""
+    """The tensors in the safetensors and GGUF files among `weights`, once each of those files is known to be whole."""
     tensors: dict[str, Tensor] = {}
     for name in weights:
         if name.endswith(SAFETENSORS):
             tensors |= read_header(files[name], name)
+        elif name.endswith(GGUF):
+            tensors |= read_gguf(files[name], name).tensors
         else:
             require_not_pointer(files[name], name)
     return tensors
@@ -99,13 +129,13 @@ def recorded_hashes(saved: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _is_weights(name: str) -> bool:
-    return name.endswith((SAFETENSORS, *TORCH_SUFFIXES)) or name == "pytorch_model.bin"
+    return name.endswith((SAFETENSORS, GGUF, *TORCH_SUFFIXES)) or name == "pytorch_model.bin"
 
 
 def _weights(files: Files) -> list[str]:
     """A clone of a Hub repository may hold pointers for the formats that it does not use, so one format is judged."""
     standard = whole_set(files, adapter_weights(files)) + whole_set(files, checkpoint_weights(files))
-    return standard or whole_set(files, [name for name in files if _is_weights(name)])
+    return standard or whole_set(files, unless_exported([name for name in files if _is_weights(name)]))
 
 
 def _indexed_shards(files: Files, index: str) -> set[str]:
@@ -139,7 +169,7 @@ def _weight_facts(tensors: Mapping[str, Tensor], may_be_tied: bool = False) -> d
     if not by_dtype:
         return {}
     dtype = max(sorted(by_dtype), key=by_dtype.__getitem__)
-    return {"parameters": by_dtype.total(), "dtype": _DTYPES.get(dtype, dtype.lower())}
+    return {"parameters": by_dtype.total(), "dtype": FLOATS.get(dtype, dtype.lower())}
 
 
 def _is_copy_of_embedding(head: Tensor, tensors: Mapping[str, Tensor]) -> bool:

@@ -24,10 +24,12 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+GGUF_WEIGHTS = "model.gguf"
 SAFETENSORS = ".safetensors"
+GGUF = ".gguf"
 INDEX = ".index.json"
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
-WEIGHT_SUFFIXES = (SAFETENSORS, ".bin", *TORCH_SUFFIXES)
+WEIGHT_SUFFIXES = (SAFETENSORS, ".bin", *TORCH_SUFFIXES, GGUF)
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<total>\d{5})(?P<suffix>\.safetensors|\.bin)")
@@ -115,7 +117,13 @@ def weight_candidates(names: Collection[str]) -> list[str]:
     if standard := checkpoint_weights(names):
         return standard
     found = [name for name in names if "/" not in name and name.endswith(WEIGHT_SUFFIXES)]
-    return found if len(names) == 1 else [name for name in found if not _TRAINING_STATE.match(name)]
+    found = found if len(names) == 1 else [name for name in found if not _TRAINING_STATE.match(name)]
+    return unless_exported(found)
+
+
+def unless_exported(weights: list[str]) -> list[str]:
+    """A GGUF file beside other weights was made from them, and counts only where it is named."""
+    return [name for name in weights if not name.endswith(GGUF)] or weights
 
 
 def adapter_weights(names: Collection[str]) -> list[str]:

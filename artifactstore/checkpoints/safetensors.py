@@ -26,7 +26,7 @@ _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _BLOCK = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
-_COPY_AGAIN = "Copy or download it again. If it is still being written, wait for that to end."
+COPY_AGAIN = "Copy or download it again. If it is still being written, wait for that to end."
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.safetensors$)")
 
@@ -91,9 +91,9 @@ def read_header(file: File, name: str) -> dict[str, Tensor]:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         data_start = _LENGTH_BYTES + length
         if length > _LONGEST_HEADER:
-            raise BadInputError(f"{name} is not a safetensors file", hint=_COPY_AGAIN)
+            raise BadInputError(f"{name} is not a safetensors file", hint=COPY_AGAIN)
         if size < data_start:
-            raise BadInputError(f"{name} is truncated: it ends inside its header", hint=_COPY_AGAIN)
+            raise BadInputError(f"{name} is truncated: it ends inside its header", hint=COPY_AGAIN)
         entries = _parse(stream.read(length), name)
     tensors = {
         key: Tensor(file, entry.dtype, entry.shape, *(data_start + offset for offset in entry.data_offsets))
@@ -134,18 +134,18 @@ def _parse(header: bytes, name: str) -> dict[str, _HeaderEntry]:
         fields.pop("__metadata__", None)
         return msgspec.convert(fields, dict[str, _HeaderEntry])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadInputError(f"{name} is not a safetensors file: {error}", hint=_COPY_AGAIN) from None
+        raise BadInputError(f"{name} is not a safetensors file: {error}", hint=COPY_AGAIN) from None
 
 
 def _require_filled(tensors: dict[str, Tensor], data_start: int, size: int, name: str) -> None:
     end = data_start
     for key, tensor in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].stop)):
         if tensor.start != end or tensor.stop < tensor.start:
-            raise BadInputError(f"{name} is damaged: the tensor {key} is out of place", hint=_COPY_AGAIN)
+            raise BadInputError(f"{name} is damaged: the tensor {key} is out of place", hint=COPY_AGAIN)
         end = tensor.stop
     if size != end:
         state = "truncated" if size < end else "damaged"
-        raise BadInputError(f"{name} is {state}: it has {size:,} bytes and its header says {end:,}", hint=_COPY_AGAIN)
+        raise BadInputError(f"{name} is {state}: it has {size:,} bytes and its header says {end:,}", hint=COPY_AGAIN)
 
 
 class Changes(msgspec.Struct, frozen=True):

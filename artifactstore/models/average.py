@@ -76,7 +76,14 @@ def _checkpoints(store: Volume, refs: Sequence[str], artifacts: Sequence[Artifac
                 hint="Merge each adapter into its base, and average the merged checkpoints.",
             )
     originals = [find_checkpoint(store, f"store:{ref}", Path()) for ref in refs]
-    return [standardiser.checkpoint(original, Extras(as_saved=True)) for original in originals]
+    checkpoints = [standardiser.checkpoint(original, Extras(as_saved=True)) for original in originals]
+    for ref, checkpoint in zip(refs, checkpoints, strict=True):
+        if scheme := checkpoint.facts.get("quantisation"):
+            raise BadInputError(
+                f"{ref} is in {scheme}, and the mean of codes and of scales is not the mean of weights",
+                hint="Average the checkpoints that they were made from, and quantise that.",
+            )
+    return checkpoints
 
 
 def _require_alike(first: Mapping[str, Tensor], other: Mapping[str, Tensor], first_ref: str, other_ref: str) -> None:

@@ -25,8 +25,8 @@ from artifactstore.models.standard import (
     find_adapter,
     find_checkpoint,
     find_config,
-    find_tokenizer,
 )
+from artifactstore.models.tokenizers import TokenizerFinder
 from artifactstore.models.versions import Versions, step_of
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.links import link_artifact
@@ -45,6 +45,7 @@ class BoundModels:
     models: list[Model]
     caveats: list[str]
     given_tokenizer: set[str]  # the models whose tokenizer the recipe names
+    libraries: set[str]  # of their quantisers
 
 
 def bind_models(
@@ -69,7 +70,7 @@ def bind_models(
                 bound[name] = binder.model(name)
     caveats = [caveat.replace("{}", listed(names), 1) for caveat, names in binder.caveats.items()] + versions.caveats
     given = {name for name, recipe in recipes.items() if recipes.get(recipe.base or "", recipe).tokenizer}
-    return BoundModels([bound[name] for name in recipes], caveats, given)
+    return BoundModels([bound[name] for name in recipes], caveats, given, binder.libraries)
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,14 @@ class _Binder:
         dtype: str | None,
     ) -> None:
         self.caveats: defaultdict[str, list[str]] = defaultdict(list)  # with the models that stand in its {}
+        self.libraries: set[str] = set()
         self._dtype = dtype
         self._store = store
         self._recipes = recipes
         self._folder = folder
         self._evidence = evidence
         self._standardiser = Standardiser(store)
+        self._tokenizers = TokenizerFinder(store, recipes, folder)
         self._bases: dict[str, _Base] = {}
         self._ancestry = Ancestry(store, folder)
 
@@ -111,13 +114,13 @@ class _Binder:
             raise BadInputError("`dtype` would have no effect, since this evaluator has none", hint="Remove it.")
         own, adapter = base.checkpoint, None
         summary = _checkpoint_summary(own, base.loader, dtype or self._dtype)
-        parameters = base.checkpoint.facts["parameters"]
+        parameters, quantiser = own.parameters, own.quantiser
         if recipe.adapter:
             own = self._standardiser.adapter(find_adapter(self._store, recipe.adapter, self._folder))
             require_fit(own.config, own.tensors, base.shapes)
             self._check_base(name, own, base.checkpoint)
             adapter, summary = own.artifact.digest, f"{_adapter_summary(own, recipe.scale)} on {summary}"
-            parameters += own.facts["parameters"]
+            parameters += own.parameters
             training.append(self._ancestry.training(own, recipe.trained_on))
         _require_expected(recipe.expect, own, parameters)
         for parent in (parent for part in training for parent in part.unchecked):
@@ -132,7 +135,8 @@ class _Binder:
         remarks = [*base.remarks, *(remark for part in training for remark in part.remarks)]
         trained_on = sorted({digest for part in training for digest in part.slices})
         step = step_of(self._store, recipe.adapter or recipe.source or "")
-        return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on), step=step)
+        quantisation = quantiser.run_in(dtype or self._dtype) if quantiser else None
+        return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on), step, quantisation)
 
     def _chat_template(self, setting: str) -> str:
         """Its source, since a spec names no file."""
@@ -168,7 +172,10 @@ class _Binder:
         if key not in self._bases:
             loader = read_loader(recipe.loader, self._folder) if recipe.loader else None
             original = find_checkpoint(self._store, source, self._folder, as_base=recipe.source is None)
-            checkpoint = self._standardiser.checkpoint(original, self._extras(recipe))
+            checkpoint = self._standardiser.checkpoint(original, self._extras(recipe, original))
+            if checkpoint.quantiser:
+                checkpoint.quantiser.require_library()
+                self.libraries.update(checkpoint.quantiser.libraries)
             if isinstance(recipe.config, dict) and not loader:
                 require_effect(recipe.config, checkpoint.config)
             remarks = _check_recorded(checkpoint.recorded, self._evidence)
@@ -178,13 +185,11 @@ class _Binder:
             self._bases[key] = _Base(checkpoint, loader, shapes, remarks)
         return self._bases[key]
 
-    def _extras(self, recipe: ModelRecipe) -> Extras:
+    def _extras(self, recipe: ModelRecipe, original: Artifact) -> Extras:
         config = recipe.config or {}
         if isinstance(config, str):
             config = find_config(self._store, self._source_of(config), self._folder)
-        source = recipe.tokenizer and self._source_of(recipe.tokenizer)
-        tokenizer = find_tokenizer(self._store, source, self._folder) if source else ()
-        return Extras(config, tokenizer, as_saved=recipe.loader is not None)
+        return Extras(config, self._tokenizers.of(recipe, original), as_saved=recipe.loader is not None)
 
     def _source_of(self, name_or_source: str) -> str:
         named = self._recipes.get(name_or_source)
@@ -228,7 +233,7 @@ def _require_expected(expect: Expect, weights: Standard, parameters: int) -> Non
 
 def _checkpoint_summary(checkpoint: Standard, loader: Loader | None, dtype: str | None) -> str:
     architecture = f"loader `{loader.function}`" if loader else checkpoint.facts["architecture"]
-    if (stored := checkpoint.facts["dtype"]) == dtype:
+    if (stored := checkpoint.facts.get("quantisation") or checkpoint.facts["dtype"]) == dtype:
         return f"{architecture}, {dtype}"
     return f"{architecture}, stored in {stored}" + (f", run in {dtype}" if dtype else "")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from artifactstore.checkpoints.files import INDEX, SAFETENSORS, TORCH_SUFFIXES, adapter_weights, weight_candidates
+from artifactstore.checkpoints.files import GGUF, INDEX, SAFETENSORS, TORCH_SUFFIXES, adapter_weights, weight_candidates
 from artifactstore.models.standard import Standard
 from artifactstore.privacy import is_usual_name
 from artifactstore.sources import Source
@@ -152,7 +152,7 @@ def _blobs(artifact: Artifact) -> set[Digest]:
 
 
 def _may_be_data(artifact: Artifact) -> bool:
-    weights = (SAFETENSORS, *TORCH_SUFFIXES)
+    weights = (SAFETENSORS, GGUF, *TORCH_SUFFIXES)
     return artifact.kind == "files" and not any(entry.path.endswith(weights) for entry in artifact.manifest.files)
 
 

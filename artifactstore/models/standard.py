@@ -1,10 +1,10 @@
-"""From a source to the standard form that a spec binds: a folder of safetensors that the libraries can load.
+"""From a source to the standard form that a spec binds: a folder of safetensors or GGUF that the engine can load.
 
 Only the files that loading needs are read, stored or downloaded. The standard form depends on their bytes alone, so a
 folder, a stored name and the Hub give the same digest.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +22,8 @@ from artifactstore.checkpoints.files import (
     ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION_CONFIG,
+    GGUF,
+    GGUF_WEIGHTS,
     SAFETENSORS,
     TORCH_SUFFIXES,
     WEIGHTS,
@@ -39,7 +41,11 @@ from artifactstore.checkpoints.files import (
     tokenizer_files,
     weight_candidates,
 )
+from artifactstore.checkpoints.gguf import read_gguf
+from artifactstore.checkpoints.gguf_models import config_of, renamed_tensors
+from artifactstore.checkpoints.quantised import dense_tensors, gguf_scheme_of
 from artifactstore.checkpoints.safetensors import Tensor
+from artifactstore.models.quantisation import Quantiser, quantiser_of
 from artifactstore.sources import compose
 from artifactstore.store.artifacts import TO_CONVERT, Artifact
 from artifactstore.store.blobs import absorb, put_blob, require_sound_cached
@@ -80,8 +86,13 @@ def find_config(store: Volume, source: str, folder: Path) -> dict[str, Any]:
     return read_json(files, next(iter(files)))
 
 
-def find_tokenizer(store: Volume, source: str, folder: Path) -> list[Entry]:
-    artifact = sources.bind(store, source, folder, partial(select_tokenizer, source))
+def find_tokenizer(store: Volume, source: str, folder: Path, also: Container[str] = ()) -> list[Entry]:
+    """`also` names further files, which are taken if they are there."""
+
+    def select(paths: Sequence[str]) -> Sequence[str]:
+        return sorted({*select_tokenizer(source, paths), *(path for path in paths if path in also)})
+
+    artifact = sources.bind(store, source, folder, select)
     entries = list(artifact.manifest.files)
     if len(entries) > 1 or not entries[0].path.endswith(".json"):
         return entries
@@ -111,9 +122,15 @@ class Standard:
     artifact: Artifact
     original: Artifact  # the selected files as they came
     config: dict[str, Any]
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor]  # quantised ones by the names and shapes that they stand for
     facts: dict[str, Any]
     recorded: dict[str, str]  # hashes of what it was trained with
+    quantiser: Quantiser | None = None
+
+    @property
+    def parameters(self) -> int:
+        """Of a scheme that only a loader understands, the numbers that are stored."""
+        return int(self.facts.get("parameters") or sum(tensor.elements for tensor in self.tensors.values()))
 
 
 @dataclass(frozen=True)
@@ -145,11 +162,14 @@ class Standardiser:
         files = checked_files(self._store, original)
         entries = {entry.path: entry for entry in original.manifest.files}
         weights = whole_set(files, weight_candidates(files))
-        config = read_json(files, CONFIG) | dict(extras.config)
-        beside = [entry for name, entry in entries.items() if name == GENERATION_CONFIG]
-        beside += extras.tokenizer or [entries[name] for name in tokenizer_files(entries)]
+        beside = list(extras.tokenizer or [entries[name] for name in tokenizer_files(entries)])
+        beside += [entry for name, entry in entries.items() if name == GENERATION_CONFIG]
+        if weights[0].endswith(GGUF):
+            return self._gguf(original, files, weights[0], extras, beside)
 
-        if _needs_conversion(read_tensors(files, weights), config, extras.as_saved):
+        config, tensors = read_json(files, CONFIG) | dict(extras.config), read_tensors(files, weights)
+        quantiser = None if extras.as_saved else quantiser_of(config, tensors)
+        if not quantiser and _needs_conversion(tensors, config, extras.as_saved):
             conversion = self._converted(original, "checkpoint", weights, config, extras.as_saved)
             return self._stored(original, [*self._entries(conversion), *beside], conversion)
         if not extras.as_saved:
@@ -159,7 +179,20 @@ class Standardiser:
         named = _under_standard_names([entries[name] for name in weights])
         with self._store.writing():
             settings = entries[CONFIG] if unchanged else json_entry(self._store, CONFIG, config)
-            return self._stored(original, [*named, settings, *beside])
+            return self._stored(original, [*named, settings, *beside], quantiser=quantiser)
+
+    def _gguf(self, original: Artifact, files: Files, name: str, extras: Extras, beside: Sequence[Entry]) -> Standard:
+        """The file as it is, with the configuration that it states. llama.cpp would read no config.json beside it."""
+        if extras.as_saved:
+            raise BadInputError("A GGUF file can neither have a `loader` nor be averaged", "Use what it was made from.")
+        header = read_gguf(files[name], name)
+        config = config_of(header) | dict(extras.config)
+        with self._store.writing():
+            entries = [replace(original.entry(name), path=GGUF_WEIGHTS), json_entry(self._store, CONFIG, config)]
+            kind, facts = describe({name: files[name]})
+            artifact = compose(self._store, [*entries, *beside], parents=[original], kind=kind, facts=facts)
+        quantiser = Quantiser("gguf", gguf_scheme_of(header.weights))
+        return Standard(artifact, original, config, renamed_tensors(header), facts, {}, quantiser)
 
     def adapter(self, original: Artifact) -> Standard:
         entries = list(original.manifest.files)
@@ -169,12 +202,18 @@ class Standardiser:
             entries = [*self._entries(conversion), *(entry for entry in entries if entry.path not in weights)]
         return self._stored(original, entries)
 
-    def _stored(self, original: Artifact, entries: Sequence[Entry], conversion: _Conversion | None = None) -> Standard:
+    def _stored(
+        self,
+        original: Artifact,
+        entries: Sequence[Entry],
+        conversion: _Conversion | None = None,
+        quantiser: Quantiser | None = None,
+    ) -> Standard:
         files = stored_files(self._store, entries)
         kind, facts = describe(files)
-        if "parameters" not in facts:
+        if not facts.keys() & {"parameters", "quantisation"}:
             raise BadInputError("The weights file holds no parameters", hint=f"Save the model again. {_GATHER}")
-        if conversion:
+        if conversion and "parameters" in facts:
             facts["parameters"] = min(facts["parameters"], conversion.parameters)
         artifact = original
         if set(entries) != set(original.manifest.files):
@@ -186,7 +225,7 @@ class Standardiser:
                 f"{hollow[0]} is empty: the weights were saved while ZeRO-3 or FSDP held them in pieces", hint=_GATHER
             )
         recorded = recorded_hashes(config) | (conversion.recorded if conversion else {})
-        return Standard(artifact, original, config, tensors, facts, recorded)
+        return Standard(artifact, original, config, dense_tensors(config, tensors), facts, recorded, quantiser)
 
     def _converted(
         self, original: Artifact, kind: Kind, weights: Sequence[str], config: Mapping[str, Any], as_saved: bool

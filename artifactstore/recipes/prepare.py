@@ -83,7 +83,8 @@ def _make_spec(store: Volume, recipe: Recipe) -> tuple[Spec, list[str]]:
     evidence = {name: sources.bind(store, place, recipe.folder) for name, place in recipe.evidence.items()}
     bound = bind_models(store, recipe.models, recipe.folder, evidence, getattr(params, "dtype", None))
     models = _baseline_first(bound.models)
-    source = with_libraries_of(source, {model.weights.loader.source for model in models if model.weights.loader})
+    loaders = {model.weights.loader.source for model in models if model.weights.loader}
+    source = with_libraries_of(source, loaders, bound.libraries)
     plan, slices, first_row = _plan(store, recipe, evaluator, params, models, bound.given_tokenizer)
     gate = checked_gate(recipe, plan.gateable)
     if recipe.limits.max_dropped >= len(plan.cells):

@@ -52,11 +52,13 @@ def evaluator_source(entry: EntryPoint) -> EvaluatorSource:
     )
 
 
-def with_libraries_of(source: EvaluatorSource, loaders: Iterable[str]) -> EvaluatorSource:
-    """A user's own architecture computes with libraries too. Its source itself is in its model's weights."""
+def with_libraries_of(
+    source: EvaluatorSource, loaders: Iterable[str], quantisers: Iterable[str] = ()
+) -> EvaluatorSource:
+    """Models compute with libraries too: those that their loaders import, and those of their quantisers."""
     imports = (each for loader in loaders for each in _imports(ast.parse(loader), package=""))
     added = {each.top for each in imports if each.computes and each.top not in (*sys.stdlib_module_names, *MACHINERY)}
-    return replace(source, libraries=tuple(sorted({*source.libraries, *added})))
+    return replace(source, libraries=tuple(sorted({*source.libraries, *added, *quantisers})))
 
 
 class _Import(NamedTuple):

@@ -16,7 +16,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from artifactstore.checkpoints.adapters import HARMLESS_STARTS, saved_vocabulary
 from artifactstore.checkpoints.architecture import is_tower
 from artifactstore.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, json_in
-from evaluators.engine.checkpoint import explained, language_model, require_match, tensor_shapes
+from evaluators.engine.checkpoint import explained, language_model, no_hub_kernels, require_match, tensor_shapes
 from manifests.errors import BadInputError
 
 _NAME = "default"
@@ -61,10 +61,8 @@ class Attached:
             base.set_output_embeddings(trained_as.get_output_embeddings())  # which peft may have wrapped
         self.fill(folder, scale)
         self.leaves_base_intact = (
-            settings.get("peft_type") == "LORA"
+            _is_plain_lora(settings)
             and not resized
-            and settings.get("init_lora_weights", True) in HARMLESS_STARTS
-            and not any(settings.get(key) for key in _CHANGE_THE_BASE)
             and versions == [tensor._version for tensor in tensors]  # the file may hold biases or embeddings
         )
         self._only_factors = self.leaves_base_intact and all(map(is_factor, shapes))
@@ -108,6 +106,24 @@ def _require_supported(folder: Path, settings: dict[str, Any], scale: float | No
         )
     if scale is not None and kind != "LORA":
         raise BadInputError(f"Only a LoRA adapter has a scale, and this one is {kind}", hint="Remove `scale`.")
+
+
+def require_fit_for_quantised(folder: Path) -> None:
+    """Anything else reads or rewrites the base's weights, and peft does that in its own way for each scheme."""
+    settings = json_in(folder, ADAPTER_CONFIG)
+    if not _is_plain_lora(settings) or settings.get("use_dora"):
+        raise BadInputError(
+            "On a quantised base, only a LoRA that leaves the base's weights alone can be run, as in QLoRA",
+            hint="Run this adapter on the base that is not quantised, or merge it before quantising.",
+        )
+
+
+def _is_plain_lora(settings: dict[str, Any]) -> bool:
+    return (
+        settings.get("peft_type") == "LORA"
+        and settings.get("init_lora_weights", True) in HARMLESS_STARTS
+        and not any(settings.get(key) for key in _CHANGE_THE_BASE)
+    )
 
 
 def _is_spare_copy(name: str, folder: Path) -> bool:
@@ -165,7 +181,7 @@ def _attach(base: nn.Module, folder: Path, on_meta: bool) -> Any:
     # Importing peft takes a second, which a run without adapters need not pay.
     from peft import PeftConfig, PeftModel
 
-    with explained(_MISFIT, _HINT):
+    with explained(_MISFIT, _HINT), no_hub_kernels():
         config = PeftConfig.from_pretrained(str(folder))
         config.inference_mode = True
         if on_meta and hasattr(config, "init_lora_weights"):

@@ -1,14 +1,15 @@
-"""Builds a checkpoint's model from safetensors alone, and only if every tensor has its place and every place a tensor.
+"""Builds a model from safetensors or GGUF alone, and only if every tensor has its place and every place a tensor.
 
 transformers would warn and carry on with random weights. No pickle, remote code or downloaded kernel is ever run.
 """
 
+import logging
 import os
 import re
 import sys
 import types
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,13 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoConfig, AutoModel
 
 from artifactstore.checkpoints.architecture import is_tower
-from artifactstore.checkpoints.files import WEIGHTS_INDEX, json_in
+from artifactstore.checkpoints.files import GGUF_WEIGHTS, WEIGHTS_INDEX, json_in
+from artifactstore.checkpoints.quantised import dense_tensors, quantisation_settings, scales_of
+from artifactstore.checkpoints.safetensors import Tensor as Stored
+from artifactstore.checkpoints.safetensors import read_header
 from artifactstore.text import count
 from evaluators.engine.devices import is_device_error
+from evaluators.engine.quantised import CONV1D, finish_loading, for_loading, gguf_tensors
 from manifests.errors import ArtstoreError, BadInputError
 from manifests.spec import Loader
 
@@ -73,11 +78,21 @@ def _reserved_positions(module: nn.Module | None, limit: int) -> int:
 @contextmanager
 def open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
     """Each tensor of a checkpoint or adapter, unread. Read ones are copies: a mapped file would stay in memory."""
-    names = set(json_in(folder, WEIGHTS_INDEX).get("weight_map", {}).values())
+    if (folder / GGUF_WEIGHTS).exists():
+        yield gguf_tensors(folder)
+        return
     with ExitStack() as stack:
-        chosen = [file for file in sorted(folder.glob("*.safetensors")) if not names or file.name in names]
-        files = [stack.enter_context(safe_open(file, "pt", backend="pread")) for file in chosen]
+        files = [stack.enter_context(safe_open(file, "pt", backend="pread")) for file in _weight_files(folder)]
         yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    return {name: each for file in _weight_files(folder) for name, each in read_header(file, file.name).items()}
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    names = set(json_in(folder, WEIGHTS_INDEX).get("weight_map", {}).values())
+    return [file for file in sorted(folder.glob("*.safetensors")) if not names or file.name in names]
 
 
 def tensor_shapes(folder: Path) -> dict[str, list[int]]:
@@ -109,10 +124,12 @@ def explained(what: str, hint: str) -> Iterator[None]:
 def no_hub_kernels() -> Iterator[None]:
     """Some of transformers' models fetch and import a kernel from the Hub as they are imported, built or first run.
 
-    The setting covers most of them, and GPT-Neo asks `kernels` directly.
+    The setting covers most of them, and GPT-Neo asks `kernels` directly. So does bitsandbytes as it is imported, which
+    peft does wherever it is installed.
     """
     setting = os.environ.get("USE_HUB_KERNELS", "YES")
     os.environ["USE_HUB_KERNELS"] = "NO"
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would report the refusal
     try:
         with patch("kernels.get_kernel", side_effect=ImportError("A kernel from the Hub is remote code")):
             yield
@@ -136,12 +153,15 @@ def _misshapen(name: str, found: Collection[int], wanted: Collection[int]) -> st
 
 
 def load_pretrained(folder: Path, dtype: torch.dtype, device: str) -> Any:
-    """On the device "meta", only the files' headers are read."""
+    """On the device "meta", only the files' headers are read, and a quantised model is outlined as a plain one."""
     hint = "Check that config.json belongs to these weights, and that they are a causal language model's."
     with explained("transformers cannot load the checkpoint", hint), no_hub_kernels(), open_tensors(folder) as tensors:
         architecture, config = _architecture(folder, tensors)
+        quantised = quantisation_settings(json_in(folder))
         if device == "meta":
-            tensors = {name: torch.empty(tensor.get_shape(), device="meta") for name, tensor in tensors.items()}
+            tensors = {name: torch.empty(shape, device="meta") for name, shape in _dense_shapes(folder, tensors)}
+        elif quantised:
+            config.quantization_config = for_loading(quantised)
         with _without_timm():
             model, report = architecture.from_pretrained(
                 None,  # given the tensors, it opens no file of its own
@@ -163,7 +183,19 @@ def load_pretrained(folder: Path, dtype: torch.dtype, device: str) -> Any:
     for name, parameter in model.named_parameters():
         if name in report["missing_keys"]:
             parameter.data = _placeholder(parameter.shape, parameter.dtype, parameter.device)
+    if quantised and device != "meta":
+        with explained("The checkpoint cannot be dequantised", hint):
+            finish_loading(model, quantised, set(scales_of(stored_tensors(folder))), dtype)
     return model.requires_grad_(False)
+
+
+def _dense_shapes(folder: Path, tensors: Mapping[str, Any]) -> list[tuple[str, Sequence[int]]]:
+    if not (quantised := quantisation_settings(config := json_in(folder))):
+        return [(name, tensor.get_shape()) for name, tensor in tensors.items()]
+    stored = stored_tensors(folder)
+    # bitsandbytes makes linear layers of GPT-2's transposed ones.
+    turned = set(filter(CONV1D.search, scales_of(stored))) if quantised["quant_method"] == "bitsandbytes" else ()
+    return [(name, each.shape[:: -1 if name in turned else 1]) for name, each in dense_tensors(config, stored).items()]
 
 
 def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -214,9 +246,9 @@ def _config(folder: Path) -> Any:
             f"transformers {transformers.__version__} has no causal language model of type `{kind}`",
             hint='Code that comes with a checkpoint is never run. Name your own with loader = "model.py:build".',
         )
-    if settings.get("quantization_config"):
-        raise BadInputError("The checkpoint is quantised", hint="Dequantise it, and save it in bfloat16 or float32.")
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)  # `load_pretrained` decides what transformers gets of it
     # A config.json can name kernels to download. With None, transformers picks among its own.
     config._attn_implementation = config._experts_implementation = None
     return config

@@ -29,6 +29,7 @@ from evaluators.engine.devices import send, sizes_for
 from evaluators.engine.forward import Batch, Carry, batches
 from evaluators.engine.model import Model
 from evaluators.engine.pieces import Ints, Piece, Prefixes, padded
+from evaluators.engine.quantised import quantises_activations
 
 PAGE = 32  # tokens
 
@@ -290,6 +291,8 @@ def _keys_stay_valid(model: Model, sequences: Sequence[Growing]) -> bool:
     if model.batching != "one row at a time":
         return True
     original: int = getattr(model.module.config.get_text_config(), "original_max_position_embeddings", 0) or 0
+    if not original:
+        return quantises_activations(model.module)  # which is then why its rows are read alone
     return all(each.longest <= original for each in sequences)
 
 

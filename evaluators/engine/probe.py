@@ -9,6 +9,7 @@ from evaluators.engine.checks import HEAD_STEPS, STEPS, error_in, error_of, head
 from evaluators.engine.devices import send
 from evaluators.engine.long_rows import grows_by_the_square, in_blocks
 from evaluators.engine.model import Head, Model
+from evaluators.engine.quantised import quantises_activations
 from manifests.errors import BadInputError
 
 LENGTH = 6
@@ -25,7 +26,9 @@ def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
     on_device = send(ids, model.device)
     with model.untouched(), model.installer.watching():
         expected = _choose_head(model, on_device)
-    if shared and error_of(expected[1, :shared], expected[0, :shared]) > min(64 * STEPS[model.precision], 0.1):
+    rounds = quantises_activations(model.module)
+    most = 0.1 if rounds else min(64 * STEPS[model.precision], 0.1)
+    if shared and error_of(expected[1, :shared], expected[0, :shared]) > most:
         raise BadInputError(
             "The model is not causal: its output at a token depends on later tokens, or on chance",
             hint="Use a decoder with a causal mask, and no dropout in eval mode.",
@@ -34,6 +37,9 @@ def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
         with model.untouched(), in_blocks(model.module, queries=2):
             error = error_in(lambda: model.states(on_device), expected)
         model.attends_in_blocks = error <= 8 * STEPS[model.precision]
+    if rounds:
+        model.batching = "one row at a time"
+        return
     model.kernels = cpu_kernels.choices(model.device, model.compute_dtype)[0]
     while model.kernels != cpu_kernels.OWN_KERNELS and not _runs(model, on_device, expected):
         model.slow_the_kernels()
@@ -46,7 +52,7 @@ def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
 def _choose_head(model: Model, ids: Tensor) -> Tensor:
     """Returns the model's own states for the head that was chosen."""
     layer = model.head_module
-    if layer is None:
+    if layer is None or quantises_activations(layer):
         return model.own_logits(ids)
     seen = []
 

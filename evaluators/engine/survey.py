@@ -6,9 +6,11 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from artifactstore.checkpoints.files import GGUF_WEIGHTS, json_in
+from artifactstore.checkpoints.quantised import is_llm_int8, quantisation_settings
 from artifactstore.plugin import ModelFiles
-from evaluators.engine.adapters import Attached, form_of
-from evaluators.engine.checkpoint import context_of, load_pretrained, tensor_shapes
+from evaluators.engine.adapters import Attached, form_of, require_fit_for_quantised
+from evaluators.engine.checkpoint import context_of, load_pretrained, stored_tensors, tensor_shapes
 from evaluators.engine.model import weight_dtype
 from evaluators.engine.params import Dtype
 from manifests.digest import Digest
@@ -65,6 +67,8 @@ def survey(models: Sequence[ModelFiles], dtype: Dtype) -> Survey:
             if module is not None and files.adapter:
                 form = (checkpoint, form_of(files.adapter, files.weights.scale))
                 if form not in checked:
+                    if quantisation_settings(json_in(files.checkpoint)) or (files.checkpoint / GGUF_WEIGHTS).exists():
+                        require_fit_for_quantised(files.adapter)
                     Attached(deepcopy(module), files.adapter, files.weights.scale)  # it may resize its base
                     checked.add(form)
         outlines[files.name] = Outline(module, context_of(module, files.checkpoint), _memory(files, module, dtype))
@@ -75,4 +79,7 @@ def _memory(files: ModelFiles, module: Any, dtype: Dtype) -> int:
     """The weights alone, since a batch can shrink to one row."""
     adapter = sum(map(math.prod, tensor_shapes(files.adapter).values())) if files.adapter else 0
     base = sum(map(math.prod, tensor_shapes(files.checkpoint).values())) if module is None else module.num_parameters()
-    return int(base * weight_dtype(files.weights.dtype or dtype).itemsize + adapter * 4)
+    in_int8 = 0  # every other scheme's weights are dequantised
+    if module is not None and is_llm_int8(quantisation_settings(json_in(files.checkpoint))):
+        in_int8 = sum(tensor.elements for tensor in stored_tensors(files.checkpoint).values() if tensor.dtype == "I8")
+    return int((base - in_int8) * weight_dtype(files.weights.dtype or dtype).itemsize + in_int8 + adapter * 4)

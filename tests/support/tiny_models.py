@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from artifactstore.plugin import ModelFiles
+from evaluators.engine.checkpoint import no_hub_kernels
 from manifests.digest import digest_of
 from manifests.spec import Weights
 
@@ -68,7 +69,9 @@ def tiny_model(shape="gpt2", seed=0, **overrides):
     settings = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "initializer_range": 0.2}
     settings |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(shape, **settings | SHAPES[shape] | overrides))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(shape, **settings | SHAPES.get(shape, _GROUPED) | overrides)
+    )
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             torch.nn.init.normal_(parameter, std=0.1)
@@ -90,7 +93,9 @@ def save_adapter(folder, base, seed=0, **lora):
     model = AutoModelForCausalLM.from_pretrained(base)
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     torch.manual_seed(seed)
-    adapted = get_peft_model(model, LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **settings | lora))
+    config = LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **settings | lora)
+    with no_hub_kernels():
+        adapted = get_peft_model(model, config)
     with torch.no_grad():
         for parameter in adapted.parameters():
             if parameter.requires_grad:
@@ -105,7 +110,8 @@ def reference_model(checkpoint, adapter=None):
     if adapter:
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, adapter)
+        with no_hub_kernels():
+            model = PeftModel.from_pretrained(model, adapter)
     return model.eval()
 
 

@@ -89,13 +89,6 @@ def test_code_that_comes_with_a_checkpoint_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_quantised_checkpoint_is_refused_at_plan(tmp_path):
-    files = configure(save_model(tmp_path), quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
-
-    with pytest.raises(BadInputError, match="is quantised"):
-        survey([files], "float32")
-
-
 def test_a_pickle_is_never_read(tmp_path):
     torch.save(load_file(save_model(tmp_path) / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
