@@ -171,13 +171,15 @@ class HeatMap(View, frozen=True):
     values: list[list[float | None]]
 
 
-class Examples(View, frozen=True):
+class Examples(View, frozen=True, omit_defaults=True):
     """Rows worth reading, by their number in the slice. Their text stays in the slice."""
 
     slice: str
     label: str
     rows: list[int]
     values: list[float]
+    picks: dict[str, list[int]] = {}  # by model: the choice that it finds likeliest in each row
+    samples: tuple[str, ...] = ()  # the models whose samples of these rows, in samples.jsonl, are worth reading too
 
 
 AnyView = Lines | Histogram | HeatMap | Examples

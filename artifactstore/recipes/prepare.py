@@ -16,6 +16,7 @@ from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
 from artifactstore.recipes.gate import checked_gate
 from artifactstore.recipes.recipe import Recipe
 from artifactstore.slices.build import bind_slice, require_expected_targets
+from artifactstore.slices.recipe import with_column_keys
 from artifactstore.slices.split import split_caveats
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
@@ -88,7 +89,8 @@ def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[
     evidence = {name: sources.bind(store, place, recipe.folder) for name, place in recipe.evidence.items()}
     bound = bind_models(store, recipe.models, recipe.folder, evidence, getattr(params, "dtype", None))
     models = _baseline_first(bound.models)
-    source = with_libraries_of(source, {model.weights.loader.source for model in models if model.weights.loader})
+    loaders = {model.weights.loader.source for model in models if model.weights.loader}
+    source = with_libraries_of(source, loaders, bound.libraries)
     slices = _bind_slices(store, recipe, evaluator, params, models)
     if known := before_plan(BoundInputs(source, models, slices, bound.caveats)):
         return known, []
@@ -154,9 +156,10 @@ def _bind_slices(
 ) -> list[Slice]:
     training = sorted({digest for model in models for digest in model.trained_on})
     keep = _named_columns(params)
+    asked = {name: with_column_keys(options, params.column_keys) for name, options in recipe.slices.items()}
     return [
         bind_slice(store, name, options, recipe.folder, keep=keep, training=training, evaluator=evaluator)
-        for name, options in recipe.slices.items()
+        for name, options in asked.items()
     ]
 
 

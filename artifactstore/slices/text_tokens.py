@@ -18,13 +18,13 @@ from artifactstore.checkpoints.safetensors import read_header
 from artifactstore.plugin import BaseParams, Encoder, Inputs, ModelFiles
 from artifactstore.slices.chat import ChatTemplate, Passage
 from artifactstore.slices.chat_templates import choose_templates, unwritten_caveats
-from artifactstore.slices.texts import answers, is_target, says_something
+from artifactstore.slices.texts import answered, answers, choice_text, continuation, is_target, says_something
 from artifactstore.slices.tokenizer import Ids, Spans, Tokenizer, Tokenizers, as_ids
 from artifactstore.token_table import TokenRow, from_table
 from manifests.codec import fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError, about
-from manifests.rows import Row
+from manifests.rows import Choice, Row
 from manifests.spec import Tokens
 
 _WORDS_ONLY = "{% for message in messages %}{{ message.content }}{{ '\\n' }}{% endfor %}"
@@ -52,6 +52,11 @@ class TextParams(PromptParams, frozen=True, kw_only=True):
     eos: Annotated[bool, msgspec.Meta(description="Add an end token to each text or completion, and score it")] = False
     turns: Annotated[Literal["all", "last"], msgspec.Meta(description="The assistant turns to score")] = "all"
 
+    @staticmethod
+    def of(params: PromptParams) -> "TextParams":
+        """For an evaluator that offers only some of these."""
+        return TextParams(**{key: getattr(params, key) for key in TextParams.__struct_fields__ if hasattr(params, key)})
+
 
 Params = TypeVar("Params", bound=TextParams)
 
@@ -71,7 +76,7 @@ def tokenise_text(
     *,
     prompts_only: bool = False,
     keep_unanswered: bool = False,
-    around: Callable[["TextEncoder"], Encoder] = lambda encoder: encoder,
+    around: Callable[["TextEncoder"], Encoder] | None = None,
 ) -> Tokenised[Params]:
     """With `prompts_only`, each row ends where the model is to go on, and has no spans.
 
@@ -91,7 +96,7 @@ def tokenise_text(
         chosen = choose_templates(inputs.models, vocabularies, params.chat_template, inputs.folder)
         notes, templates = [chosen.note], chosen.sources
         inputs.caveats.extend(chosen.caveats)
-    if len(set(vocabularies.values())) > 1:
+    if len(set(vocabularies.values())) > 1 and around is None:
         notes.append("The models' tokenizers differ, so their figures per token cannot be compared.")
 
     @cache
@@ -104,8 +109,9 @@ def tokenise_text(
     checked: set[tuple[Digest, int]] = set()
     for name in inputs.slices:
         for model in inputs.models:
+            own = around(encoders[model.name]) if around else encoders[model.name]
             try:
-                table = tokens[model.name, name] = inputs.tokenise(name, around(encoders[model.name]), model.name)
+                table = tokens[model.name, name] = inputs.tokenise(name, own, model.name)
             except BadInputError as error:
                 raise BadInputError(f"{error.message} (for model {model.name})", error.hint) from None
             if "chat" in kinds[name]:
@@ -179,7 +185,7 @@ class TextEncoder:
         passages = [self._passages(row) for _, row in rows]
         flat = [passage for of_row in passages for passage in of_row]
         texts, spans = [passage.text for passage in flat], [passage.spans for passage in flat]
-        encoded = iter(self._require_tokenizer().encode(texts, spans) if flat else ())
+        encoded = iter(self.require_tokenizer().encode(texts, spans) if flat else ())
         for (number, row), of_row in zip(rows, passages, strict=True):
             if row.tokens is not None:
                 yield self._from_ids(number, row, as_ids(row.tokens))
@@ -190,7 +196,7 @@ class TextEncoder:
                 yield self._finish(number, row, ids, targets, passage.bytes if self._keeps(passage, ids) else None)
 
     def _keeps(self, passage: Passage, ids: Ids) -> bool:
-        tokenizer = self._require_tokenizer()
+        tokenizer = self.require_tokenizer()
         if passage.spans == [(0, len(passage.text))]:
             return tokenizer.keeps(passage.text, ids)
         return all(tokenizer.keeps(passage.text[start:end]) for start, end in passage.spans)
@@ -201,6 +207,10 @@ class TextEncoder:
     def _passages(self, row: Row) -> list[Passage]:
         if row.moves is not None:
             raise BadInputError("its rows are chess games", hint='Set `evaluator = "chess"`.')
+        if row.choices and isinstance(row.gold, int) and not self._as_prompt(row):
+            context, right = self.requests(row)[row.gold]
+            size = len(continuation(row, choice_text(row.choices[row.gold])).encode())
+            return [Passage(context + right, [(len(context), len(context) + len(right))], size)]
         if row.messages is not None:
             return self._chat_passages(row)
         if self._as_prompt(row):
@@ -213,6 +223,23 @@ class TextEncoder:
             return []
         return [Passage(prompt + answer, [(len(prompt), len(prompt) + len(answer))], len(answer.encode()))]
 
+    def requests(self, row: Row) -> list[tuple[str, str]]:
+        """For each of the row's choices, the text before it and the text that is scored."""
+        texts = [each for each in row.choices or () if isinstance(each, str)]
+        with about(f"row {row.id}"):
+            if not texts:
+                return [self._as_answer(row, each) for each in row.choices or ()]
+            context = self.chat.prompt(row)[0].text if row.messages else row.prompt or ""
+        return [(context, continuation(row, each)) for each in texts]
+
+    def _as_answer(self, row: Row, turns: Choice) -> tuple[str, str]:
+        """Turns are scored as they are trained on: as the template writes them, with the token that ends them."""
+        passages = self.chat.answers(answered(row, turns), last_only=False)
+        if not passages or not passages[0].spans:
+            raise BadInputError("one of its answers is empty", hint="Correct the row, or leave it out.")
+        text, spans, _ = passages[0]
+        return text[: spans[0][0]], text[spans[0][0] : spans[-1][1]]
+
     def _chat_passages(self, row: Row) -> list[Passage]:
         chat = self.chat
         with about(f"row {row.id}"):
@@ -224,7 +251,7 @@ class TextEncoder:
     def chat(self) -> ChatTemplate:
         # Chat rows turn up unplanned in the training slices of an evaluation on plain text.
         source, arguments = self.params.chat_template or _WORDS_ONLY, self.params.chat_template_kwargs
-        return ChatTemplate(source, self._require_tokenizer(), arguments, allow=self.params.unwritten == "allow")
+        return ChatTemplate(source, self.require_tokenizer(), arguments, allow=self.params.unwritten == "allow")
 
     def _why_empty(self, row: Row) -> str:
         if row.text is not None:
@@ -246,7 +273,7 @@ class TextEncoder:
         spans = [(start, end) for start, end in spans if start < end]
         if not ids or not (spans or self._as_prompt(row)):
             return "with no tokens to score"
-        if self.params.eos and spans and row.messages is None and ids[-1] != (end := self._special("end")):
+        if self.params.eos and spans and row.messages is None and ids[-1] != (end := self.special("end")):
             ids.append(end)
             spans.append((spans.pop()[0] if spans[-1][1] == len(ids) - 1 else len(ids) - 1, len(ids)))
         prefix = self._prefix(row, ids, spans)
@@ -260,7 +287,7 @@ class TextEncoder:
 
     def _prefix(self, row: Row, ids: Ids, spans: Spans) -> list[int]:
         if self.params.bos is True:
-            prefix = [self._special("start")]
+            prefix = [self.special("start")]
         elif self.params.bos is False or self.tokenizer is None or row.tokens is not None or row.messages is not None:
             prefix = []
         # A completion with no token of prompt before it is scored like plain text, or its first token would be lost.
@@ -270,20 +297,35 @@ class TextEncoder:
             prefix = self.tokenizer.prefix
         return [] if ids[: len(prefix)].tolist() == prefix else prefix
 
-    def _special(self, which: Literal["start", "end"]) -> int:
-        token: int | None = getattr(self._require_tokenizer(), which)
+    def special(self, which: Literal["start", "end"]) -> int:
+        token: int | None = getattr(self.require_tokenizer(), which)
         if token is None:
             key = "bos" if which == "start" else "eos"
             raise BadInputError(f"`{key}` is true, and the tokenizer has no {which} token", hint=f"Remove `{key}`.")
         return token
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise BadInputError(
                 "the model has no tokenizer, so it can only read token ids as they are",
                 hint="Save a tokenizer in its folder, or name one with the model's `tokenizer` key.",
             )
         return self.tokenizer
+
+
+@dataclass(frozen=True)
+class AroundText:
+    """The base of an evaluator's own encoder whose lines still read as text, so that `prepare` can show the first."""
+
+    text: TextEncoder
+
+    @property
+    def vocabulary(self) -> Digest:
+        return self.text.vocabulary
+
+    @property
+    def key(self) -> Digest:
+        return fingerprint([self.text.key, type(self).__name__])
 
 
 def _ends_with_an_answer(row: Row) -> bool:

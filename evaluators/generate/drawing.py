@@ -40,7 +40,7 @@ _DECIMALS = 7  # of a log-probability, which was computed in float32
 
 
 class Params(PromptParams, frozen=True, kw_only=True):
-    summary_only: ClassVar = ("chunk_samples",)  # it only sizes the chunks
+    summary_only: ClassVar = ("chunk_samples", "extract")  # neither changes a sample
 
     n: Annotated[int, Meta(ge=1, le=MOST_SAMPLES, description="Samples for each prompt")] = 1
     max_new_tokens: Annotated[
@@ -55,6 +55,10 @@ class Params(PromptParams, frozen=True, kw_only=True):
         tuple[Annotated[int, Meta(ge=0)] | Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Strings and token ids that end a sample, besides the model's own end tokens"),
     ] = ()
+    extract: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description='Finds the answer in a sample and in `gold`: "last-number", "whole" or a regular expression'),
+    ] = None
     trajectory_cap: Annotated[
         Positive | None, Meta(description="The most tokens drawn for a sample and the earlier ones that it corrects")
     ] = None
@@ -63,6 +67,10 @@ class Params(PromptParams, frozen=True, kw_only=True):
     chunk_samples: Annotated[
         Positive, Meta(description="Samples saved at a time: more keep the device busier, and a kill loses more")
     ] = 512
+
+    @property
+    def column_keys(self) -> tuple[str, ...]:
+        return ("gold",) if self.extract else ()
 
 
 @dataclass(frozen=True)

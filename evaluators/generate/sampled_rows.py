@@ -16,6 +16,7 @@ from artifactstore.plugin import ResultSource
 from artifactstore.slices.prompts import Template, prompt_variable, with_prompt
 from artifactstore.slices.recipe import CORRECTION_KEYS, RowsRecipe, refuse_keys
 from artifactstore.slices.stored import unanswered
+from artifactstore.slices.texts import prefill
 from evaluators.generate.checker import Subject, Verdict, Verdicts
 from manifests.codec import decode
 from manifests.digest import Digest
@@ -189,8 +190,8 @@ def _first_row(asked: Row) -> Row:
 
 
 def _content(row: Row) -> dict[str, Any]:
-    names = ("text", "prompt", "messages", "tokens", "tools", "chat_template_kwargs")
-    return {name: value for name in names if (value := getattr(row, name))}
+    names = ("text", "prompt", "messages", "tokens", "tools", "chat_template_kwargs", "choices", "gold", "shots")
+    return {name: value for name in names if (value := getattr(row, name)) or value == 0}
 
 
 def _prompt(template: Template, first: Row, sample: Sample, verdict: Verdict) -> str:
@@ -206,5 +207,7 @@ def _corrected(first: Row, asked: Row, sample: Sample, prompt: str, *, history: 
         return with_prompt(first, prompt)
     if asked.messages is None:
         raise BadInputError("`history` needs chat rows", hint="Remove it, and quote `completion` in the template.")
-    turns = ({"content": sample.text, "role": "assistant"}, {"content": prompt, "role": "user"})
-    return replace(first, messages=(*(unanswered(asked).messages or ()), *turns))
+    earlier, started = unanswered(asked).messages or (), prefill(asked)
+    earlier, again = (earlier, ()) if started is None else (earlier[:-1], earlier[-1:])
+    turns = ({"content": f"{started or ''}{sample.text}", "role": "assistant"}, {"content": prompt, "role": "user"})
+    return replace(first, messages=(*earlier, *turns, *again))
