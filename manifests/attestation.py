@@ -13,6 +13,7 @@ PAYLOAD_TYPE = "application/vnd.in-toto+json"
 APPROVAL_TYPE = "urn:artstore:approval:v1"
 PROVENANCE_TYPE = "https://slsa.dev/provenance/v1"
 CELL_TYPE = "urn:artstore:cell:v1"
+TIME_TYPE = "urn:artstore:time:v1"
 BUILD_TYPE = "urn:artstore:eval:v1"
 
 Predicate = TypeVar("Predicate")
@@ -149,6 +150,16 @@ class Provenance(Camel, Record, frozen=True):
     format: Literal[1] = 1  # an extension field, which SLSA tells other readers to ignore
 
 
+class TimeUsed(Record, frozen=True):
+    """The predicate over an unfinished spec: the attempts so far under one approval, for the next machine to count."""
+
+    runner: str  # an OpenSSH public key
+    approval: Digest
+    environment: Digest
+    attempts: tuple[AttemptSummary, ...]
+    format: Literal[1] = 1
+
+
 class FinishedChunks(Record, frozen=True):
     """The predicate over a cell's chunks, named by their numbers. It holds no time, so a second push is the same."""
 
@@ -158,4 +169,9 @@ class FinishedChunks(Record, frozen=True):
     format: Literal[1] = 1
 
 
-_PREDICATES: dict[str, type] = {APPROVAL_TYPE: Approval, PROVENANCE_TYPE: Provenance, CELL_TYPE: FinishedChunks}
+_PREDICATES: dict[str, type] = {
+    APPROVAL_TYPE: Approval,
+    PROVENANCE_TYPE: Provenance,
+    CELL_TYPE: FinishedChunks,
+    TIME_TYPE: TimeUsed,
+}

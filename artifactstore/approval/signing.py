@@ -11,13 +11,16 @@ from manifests.attestation import (
     CELL_TYPE,
     PAYLOAD_TYPE,
     PROVENANCE_TYPE,
+    TIME_TYPE,
     Approval,
+    AttemptSummary,
     Envelope,
     FinishedChunks,
     Provenance,
     Resource,
     Signature,
     Statement,
+    TimeUsed,
     signed_bytes,
 )
 from manifests.codec import encode
@@ -111,3 +114,26 @@ class SignedCell:
         statement = envelope.statement(CELL_TYPE, FinishedChunks)
         runner = require_signed_by(envelope, statement.predicate.runner, "a cell's chunks")
         return cls(envelope, runner, statement.predicate, {chunk.name: chunk.digest for chunk in statement.subject})
+
+
+@dataclass(frozen=True)
+class SignedTime:
+    """A statement of the time that a run has used whose signature is sound."""
+
+    envelope: Envelope
+    spec: Digest
+    runner: PublicKey
+    facts: TimeUsed
+
+    @classmethod
+    def sign(
+        cls, key: SigningKey, spec: Digest, approval: Digest, environment: Digest, attempts: Sequence[AttemptSummary]
+    ) -> Self:
+        facts = TimeUsed(key.public.openssh, approval, environment, tuple(attempts))
+        return cls.verify(sign(key, TIME_TYPE, [Resource.of("spec", spec)], facts))
+
+    @classmethod
+    def verify(cls, envelope: Envelope) -> Self:
+        statement = envelope.statement(TIME_TYPE, TimeUsed)
+        runner = require_signed_by(envelope, statement.predicate.runner, "the time used")
+        return cls(envelope, statement.subject[0].digest, runner, statement.predicate)

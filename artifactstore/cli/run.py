@@ -4,6 +4,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from artifactstore.cli.render import is_terminal, paragraph, table
 from artifactstore.cli.summary import gate_words
 from artifactstore.text import count, day, duration
 from manifests.digest import Digest, short
-from manifests.errors import ArtstoreError, BadInputError, NotApprovedError
+from manifests.errors import ArtstoreError, BadInputError, GateError, NotApprovedError, NotPushedError
 
 if TYPE_CHECKING:
     from artifactstore.api import CellStatus, PreparedSpec, Review, SealedResult, Status
@@ -179,6 +180,7 @@ def gpu_numbers(context: click.Context, option: click.Parameter, value: str | No
 @click.option("--worker", is_flag=True, help="Run every approved, unfinished spec (or only SPEC).")
 @click.option("--watch", is_flag=True, help="With --worker: keep waiting for more.")
 @click.option("--approval", type=click.Path(path_type=Path), metavar="FILE", help="A file from `approve -o`.")
+@click.option("--sync", metavar="REMOTE", help="Go on from the work there, and push to it as chunks finish.")
 @click.option("--devices", callback=gpu_numbers, metavar="0,1,…", help="GPUs to use [default: every visible one].")
 @click.option("--jobs", type=click.IntRange(1, 1024), metavar="N", help="Run N evaluators on the CPU.")
 @click.option("--slurm", is_flag=True, help="Submit the workers as a Slurm job array.")
@@ -196,6 +198,7 @@ def eval_command(
     worker: bool,
     watch: bool,
     approval: Path | None,
+    sync: str | None,
     devices: list[int] | None,
     jobs: int | None,
     slurm: bool,
@@ -213,6 +216,7 @@ def eval_command(
     mistakes = {
         "Name a SPEC, or give --worker to run all that are approved": not (spec or worker),
         "--approval and --slurm need a SPEC": (approval or slurm) and not spec,
+        "--sync is for one SPEC, without --worker or --slurm": sync is not None and (worker or slurm),
         "--watch goes with --worker": watch and not worker,
         "--devices is for GPUs and --jobs for the CPU; give one of them": devices and jobs,
         "--slurm does not go with --worker, --devices or --jobs": slurm and (worker or devices or jobs),
@@ -228,7 +232,12 @@ def eval_command(
     elif spec and slurm and not store.status(spec).result:
         _submit(app, store, spec, cluster)
     elif spec:
-        show_result(app, store.eval(spec, key=app.key_path, devices=devices, jobs=jobs))
+        try:
+            show_result(app, store.eval(spec, key=app.key_path, devices=devices, jobs=jobs, sync=sync))
+        except NotPushedError:  # it outranks a gate, since whoever reads the exit code may switch this machine off
+            with suppress(GateError):
+                show_result(app, store.result(spec))
+            raise
 
 
 def _work(app: App, outcomes: "Iterator[SealedResult | ArtstoreError]") -> None:

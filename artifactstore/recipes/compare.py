@@ -214,6 +214,10 @@ def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
         from artifactstore.remote.hub.fetch import list_pinned
 
         return list_pinned(store, source.text)
+    if source.scheme == "s3":
+        from artifactstore.remote.s3.fetch import list_paths
+
+        return source.text, list_paths(source.text)
     one = Source.parse(_one_of(source))
     if one.scheme == "store":
         return source.text, [entry.path for entry in resolve(store, one.text).manifest.files]

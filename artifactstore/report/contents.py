@@ -11,7 +11,7 @@ from artifactstore.audit import Audit
 from artifactstore.breakdowns import breakdown_tables
 from artifactstore.caveats import caveats_of
 from artifactstore.slices.prior_use import held_out_finding
-from artifactstore.text import count, number
+from artifactstore.text import count, number, shorten
 from manifests.digest import short
 from manifests.result import CellResult, Comparison, Estimate, GateCheck, Result, with_caveats
 from manifests.spec import Model, Spec
@@ -253,8 +253,3 @@ def _left_out(spec: Spec) -> str:
         if reasons := ", ".join(dict.fromkeys(counts)):
             sentences.append(f"Left out of {bound.name}: {reasons}.")
     return " ".join(sentences)
-
-
-def shorten(text: str, most: int) -> str:
-    """Cut out the middle, since names that are alike differ at either end."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"

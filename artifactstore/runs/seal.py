@@ -6,7 +6,7 @@ from artifactstore.approval.approvals import ApprovedSpec
 from artifactstore.approval.keys import SigningKey
 from artifactstore.approval.signing import sign
 from artifactstore.results.find import read_result
-from artifactstore.runs.ledger import Attempts, attempts_of
+from artifactstore.runs.ledger import attempts_of
 from artifactstore.specs.history import last_prepared
 from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
@@ -14,7 +14,7 @@ from artifactstore.store.specs import SpecPaths
 from artifactstore.text import timestamp
 from manifests import attestation as slsa
 from manifests.references import references
-from manifests.run import Attempt, Draft, Environment
+from manifests.run import Draft, Environment
 
 
 def seal(approved: ApprovedSpec, key: SigningKey) -> None:
@@ -30,7 +30,7 @@ def seal(approved: ApprovedSpec, key: SigningKey) -> None:
 
 
 def _provenance(approved: ApprovedSpec, environment: Environment, key: SigningKey) -> slsa.Provenance:
-    attempts = tuple(_attempt_summary(*pair) for pair in attempts_of(approved.store, approved.document.digest))
+    attempts = tuple(run.summary(attempt) for run, attempt in attempts_of(approved.store, approved.document.digest))
     seconds = round(sum(attempt.seconds or 0 for attempt in attempts), 3)
     prepared = last_prepared(approved.store, approved.document.digest)
     git = prepared.circumstances.git if prepared else None
@@ -42,10 +42,3 @@ def _provenance(approved: ApprovedSpec, environment: Environment, key: SigningKe
     )
     builder = slsa.Builder(f"urn:artstore:runner:{key.public.fingerprint}", {"artstore": version("artstore")})
     return slsa.Provenance(definition, slsa.RunDetails(builder, slsa.RunMetadata(attempts[0].started, timestamp())))
-
-
-def _attempt_summary(run: Attempts, attempt: Attempt) -> slsa.AttemptSummary:
-    """Without the host's name or any message, since provenance is made to be published."""
-    ending = run.ending(attempt.id)
-    outcome = ending.outcome if ending else "lost"
-    return slsa.AttemptSummary(attempt.id, attempt.device, attempt.started, outcome, run.seconds(attempt.id))

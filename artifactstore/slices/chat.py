@@ -14,8 +14,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
 from typing import Any, NamedTuple
 
 from artifactstore.slices.texts import (
@@ -24,8 +22,10 @@ from artifactstore.slices.texts import (
     call_text,
     is_call,
     is_target,
+    prefill,
     reasoning,
     says_something,
+    shared_length,
     wrapped,
 )
 from artifactstore.slices.tokenizer import Tokenizer
@@ -167,8 +167,12 @@ class ChatTemplate:
         self.unwritten: Counter[str] = Counter()  # the rows so far of which the template left out each kind of part
 
     def prompt(self, row: Row) -> list[Passage]:
-        """The conversation without its final answer, ready for the model to give one."""
+        """The conversation without its final answer, ready for the model to give one or to go on from a prefill."""
         turns = row.messages or ()
+        if prefill(row):
+            written = self._written(row, turns, ready=False)
+            text, _ = self.render(written.turns, row.tools, row.chat_template_kwargs, written.form, continued=True)
+            return [Passage(text, [], None)]
         history = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
         return [Passage(self._written(row, history, ready=True).text, [], None)] if history else []
 
@@ -247,6 +251,7 @@ class ChatTemplate:
         *,
         ready: bool = False,
         masked: bool = False,
+        continued: bool = False,
     ) -> tuple[str, list[Span]]:
         given = {**self._arguments, **(arguments or {})}
         if tools:
@@ -256,6 +261,7 @@ class ChatTemplate:
                 conversations=[[_in_form(turn, form) for turn in turns]],
                 chat_template=self._source,
                 add_generation_prompt=ready,
+                continue_final_message=continued,
                 return_assistant_tokens_mask=masked and self._has_mask,
                 **given,
             )
@@ -409,10 +415,10 @@ class _Written:
         )
         place = start if mark is None else self.places[mark]
         closing = self.text[place:] if number == len(self.turns) - 1 else self._closing(number, mark, part)
-        shared = _shared(closing, self.text[place : place + len(closing)])
+        shared = shared_length(closing, self.text[place : place + len(closing)])
         special = self.template.special
         if part.field == "content":
-            words = _shared(part.tail.rstrip(), closing)
+            words = shared_length(part.tail.rstrip(), closing)
             if special.search(closing, words) and (found := special.search(self.text, place + words)):
                 return found.end()
             return place + (len(closing[:shared].rstrip()) if closing[words:shared].strip() else shared)
@@ -476,10 +482,6 @@ class _Written:
         pieces = _TAG.split(content)
         self.cut_content |= any(piece.strip() not in scored for piece in pieces[::2])
         return size + sum(len(piece.encode()) for piece in pieces if piece.strip() in scored)
-
-
-def _shared(first: str, second: str) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _not_found(what: str) -> UnwritableError:

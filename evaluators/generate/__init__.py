@@ -9,12 +9,13 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, ResultSource, Summary
-from artifactstore.slices.text_tokens import PromptParams, TextParams, tokenise_text, vocabulary_size
+from artifactstore.slices.text_tokens import TextParams, tokenise_text, vocabulary_size
 from artifactstore.text import count, reasons
 from artifactstore.token_table import TokenRow
 from evaluators.engine.sample_text import end_tokens, unapplied_settings
+from evaluators.generate.answers import Extractor
 from evaluators.generate.drawing import Params, Request, draw_chunk
-from evaluators.generate.sample_summary import MEASURES, summarise_samples
+from evaluators.generate.sample_summary import measures_of, summarise_samples
 from evaluators.paired import gateable
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
@@ -31,6 +32,8 @@ baseline = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 source = "problems.jsonl"  # with a column prompt, or messages
 # template = "Solve {{ question }}"  # or a Jinja file: makes each prompt from the row's columns
 # chat = true                        # give each prompt as a user's turn, through the chat template
+# gold = "answer"                    # the right answers, for `extract` under [params]
+# shots = { source = "train.jsonl", n = 5 }
 # keep = ["answer"]                  # columns to copy into samples.jsonl, for a checker
 
 # A correction round asks again where no sample was accepted:
@@ -55,11 +58,11 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     from evaluators.engine.survey import survey
 
     _refuse_the_unusable(inputs)
+    gold_notes = list(_gold_notes(inputs, params))
     models = survey(inputs.models, params.dtype)
-    reading = TextParams(**{name: getattr(params, name) for name in PromptParams.__struct_fields__})
-    tokenised = tokenise_text(inputs, reading, prompts_only=True)
+    tokenised = tokenise_text(inputs, TextParams.of(params), prompts_only=True)
     for model in inputs.models:
-        _require_usable_stops(model, tokenised.tokenizers[model.name], params)
+        _require_usable(model, tokenised.tokenizers[model.name], params)
     context, _ = models.windows(params.context, None)
     params = replace(params, chat_template=tokenised.params.chat_template, context=context)
     demands = {}
@@ -73,12 +76,13 @@ def plan(inputs: Inputs, params: Params) -> Plan:
             chunk_rows = max(1, params.chunk_samples * tokens.rows // (params.n * demand.rows))
             cells.append(Cell((model.name,), name, tokens, chunk_rows))
     asked = [demands[cell.tokens.artifact] for cell in cells]
-    notes = [*tokenised.notes, *_demand_notes(asked, params)]
+    notes = [*tokenised.notes, *_demand_notes(asked, params), *gold_notes]
     caveats = list(_demand_caveats(asked, params))
     caveats += [
         each for model in inputs.models for each in _model_caveats(model, tokenised.tokenizers[model.name], params)
     ]
-    judged = gateable(MEASURES, MEASURES if len(inputs.models) > 1 else [])
+    measures = measures_of(params)
+    judged = gateable(measures, measures if len(inputs.models) > 1 else [])
     return Plan(cells, params, judged, notes, memory_bytes=models.memory_bytes(cells), caveats=caveats)
 
 
@@ -93,7 +97,19 @@ def _refuse_the_unusable(inputs: Inputs) -> None:
             )
 
 
-def _require_usable_stops(model: ModelFiles, tokenizer: Any, params: Params) -> None:
+def _gold_notes(inputs: Inputs, params: Params) -> Iterator[str]:
+    for name in inputs.slices:
+        if params.extract:
+            Extractor(params.extract).right_answers(name, inputs.rows(name))
+        elif (first := next(inputs.rows(name))).gold is not None and not first.shots:
+            yield f"Without `extract` under [params], no sample is checked against the `gold` of {name}."
+    if params.extract and params.temperature:
+        yield f"Accuracy is that of samples at temperature {params.temperature:g}; 0 gives greedy answers."
+
+
+def _require_usable(model: ModelFiles, tokenizer: Any, params: Params) -> None:
+    if params.extract and tokenizer is None:
+        raise BadInputError(f"`extract` reads text, and {model.name} has no tokenizer", hint="Give it a `tokenizer`.")
     for stop in params.stop:
         if isinstance(stop, str) and tokenizer is None:
             raise BadInputError(f"`stop` has {stop!r:.80}, and {model.name} has no tokenizer", hint="Give token ids.")
@@ -150,7 +166,7 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 
 def summarise(finished: Finished, params: Params) -> Summary:
-    return summarise_samples(finished)
+    return summarise_samples(finished, params)
 
 
 def result_rows(source: ResultSource) -> Iterator[Row]:

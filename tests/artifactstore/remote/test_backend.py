@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from artifactstore import Store
-from artifactstore.remote.pull import pull
+from artifactstore.remote.pull import RemoteIndex, pull
 from artifactstore.remote.push import Consent, PushPlan, check, push
-from artifactstore.remote.transfer import READ_BACK, NotFoundError, RemoteFile, State
+from artifactstore.remote.transfer import READ_BACK, NotFoundError, RemoteFile
 from manifests.digest import digest_of
 from manifests.errors import BadInputError, IntegrityError
 from tests.support.stored import contents
@@ -23,14 +23,17 @@ class InMemory:
     def address(self, version=None):
         return f"memory://team@{version}" if version else "memory://team"
 
-    def state(self):
+    def head(self):
         if self.files is None:
             raise NotFoundError("There is no such remote")
-        return State(str(len(self.files)), self._public)
+        return str(len(self.files))
+
+    def is_public(self):
+        return self._public
 
     def create(self):
         self.files = {}
-        return self.state()
+        return self.head()
 
     def list_files(self, version, folder):
         return list(self.look_up(version, [path for path in self.files if path.startswith(f"{folder}/")]).values())
@@ -41,7 +44,7 @@ class InMemory:
 
     def upload(self, version, uploads):
         self.files = {upload.path: upload.read() for upload in uploads} | self.files
-        return self.state().version
+        return self.head()
 
     def confirm(self, version, uploads, *, deep):
         there = [upload for upload in uploads if upload.path in self.files]
@@ -64,7 +67,11 @@ def test_another_kind_of_remote_makes_the_round_trip(plan, model_files):
     receipt = push(*plan, remote, Consent())
 
     assert check(*plan, remote).commit == receipt.commit
-    assert pull(Store("new")._volume, remote).address == receipt.address == f"memory://team@{len(receipt.files)}"
+    assert (
+        pull(Store("new")._volume, RemoteIndex(remote)).address
+        == receipt.address
+        == f"memory://team@{len(receipt.files)}"
+    )
     assert contents(Store("new").resolve("model")) == model_files
 
 
@@ -77,7 +84,7 @@ def test_its_failures_name_it_and_not_the_hub(plan):
     for number, path in enumerate(sound):
         remote.files = sound | {path: b"other bytes"}
         with pytest.raises(IntegrityError, match="memory://team") as failure:
-            pull(Store(f"new-{number}")._volume, remote)
+            pull(Store(f"new-{number}")._volume, RemoteIndex(remote))
         assert "Hub" not in failure.value.message + failure.value.hint
 
 
@@ -86,11 +93,11 @@ def test_push_and_pull_load_no_back_end_until_an_address_names_it():
 
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
-    assert not {"artifactstore.remote.hub", "huggingface_hub"} & set(imported)
+    assert not {"artifactstore.remote.hub", "huggingface_hub", "boto3"} & set(imported)
 
 
 def test_a_bad_address_makes_no_store(tmp_path):
-    with pytest.raises(BadInputError, match="not a Hub address"):
+    with pytest.raises(BadInputError, match="There is no folder"):
         Store(tmp_path / "new", create=False).pull("lab/backup")
 
     assert not (tmp_path / "new").exists()
