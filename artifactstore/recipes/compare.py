@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from artifactstore.checkpoints.files import WEIGHT_SUFFIXES, adapter_weights
+from artifactstore.checkpoints.files import adapter_weights, weight_candidates
 from artifactstore.globs import has_wildcard
 from artifactstore.in_memory import InMemory, each_source, in_memory, is_written, plain
 from artifactstore.models.lineage import Ancestry, has_weights_of
@@ -33,7 +33,6 @@ from manifests.spec import SpecDocument
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w.*", re.ASCII)
 _SOURCE_KEYS = ("source", "adapter", "base", "tokenizer", "config")
-_MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".gguf")
 
 Table = dict[str, Any]
 
@@ -88,10 +87,9 @@ def prepare_comparison(
 def _recipe(store: Volume, memory: InMemory, asked: Arguments) -> Table:
     slices = memory.slices(_slices(store, asked))
     models = memory.models(_models(store, asked), asked.tokenizer)
-    models = {name: _as_found(store, table) for name, table in models.items()}
     for name, table in models.items():
         with about(f"Model `{name}`"):
-            _complete(store, name, table, models[BASELINE])
+            models[name] = _completed(store, table, None if name == BASELINE else models[BASELINE])
     recipe = {
         "title": asked.title,
         "evaluator": asked.evaluator or _evaluator(store, slices),
@@ -199,25 +197,40 @@ def _settings(settings: Mapping[str, Any]) -> list[tuple[str, Table]]:
     return list(tables.items())
 
 
-def _as_found(store: Volume, table: Table) -> Table:
-    """With an adapter's source under `adapter`, and a Hub address pinned, so that a saved recipe stays the same."""
-    if not isinstance(table.get("source"), str):
-        return table
-    source, files = _looked_at(store, Source.parse(table["source"]))
-    key = "adapter" if adapter_weights(files) else "source"
-    return {key: source} | {name: value for name, value in table.items() if name != "source"}
+def _completed(store: Volume, table: Table, baseline: Table | None) -> Table:
+    """With what only its files can say: an adapter needs a base, and a GGUF file a tokenizer."""
+    table = dict(table)
+    if isinstance(table.get("source"), str):
+        source, files = _looked_at(store, Source.parse(table.pop("source")))
+        table = {"adapter" if adapter_weights(files) else "source": source} | table
+        if baseline and any(name.endswith(".gguf") for name in weight_candidates(files)[:1]):
+            table.setdefault("tokenizer", _checkpoint_of(baseline))
+    if isinstance(table.get("adapter"), str) and "base" not in table:
+        table["base"] = _base_of(store, table["adapter"], baseline)
+    return table
+
+
+def _checkpoint_of(baseline: Table) -> str:
+    """As another model can name it."""
+    return BASELINE if "source" in baseline else str(baseline["base"])
 
 
 def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
-    """The source, and the names of its files. A pattern is judged by one of its matches."""
+    """The source, pinned so that a saved recipe stays the same, and its files' names. A pattern has one match's."""
     if source.scheme == "hub":
         from artifactstore.remote.hub.fetch import list_pinned
+        from artifactstore.remote.transfer import NotFoundError
 
-        return list_pinned(store, source.text)
+        try:
+            return list_pinned(store, source.text)
+        except NotFoundError as error:
+            first = source.text.removeprefix("hf://").partition("/")[0]
+            as_path = "" if os.path.isdir(first) else f"If you meant a path, there is no folder {first} here. "
+            raise NotFoundError(error.message, as_path + error.hint) from None
     one = Source.parse(_one_of(source))
     if one.scheme == "store":
         return source.text, [entry.path for entry in resolve(store, one.text).manifest.files]
-    return source.text, os.listdir(one.path) if one.path.is_dir() else []
+    return source.text, os.listdir(one.path) if one.path.is_dir() else [one.path.name]
 
 
 def _one_of(source: Source) -> str:
@@ -225,13 +238,6 @@ def _one_of(source: Source) -> str:
         return source.text.removesuffix("@*")
     is_pattern = source.scheme == "path" and source.is_glob
     return next(filter(os.path.isdir, source.local_matches()), source.text) if is_pattern else source.text
-
-
-def _complete(store: Volume, name: str, table: Table, baseline: Table) -> None:
-    if isinstance(table.get("adapter"), str) and "base" not in table:
-        table["base"] = _base_of(store, table["adapter"], None if name == BASELINE else baseline)
-    if str(table.get("source")).endswith(".gguf") and name != BASELINE:
-        table.setdefault("tokenizer", BASELINE if "source" in baseline else baseline["base"])
 
 
 def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
@@ -249,7 +255,7 @@ def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
         if not parents or (
             is_one and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
         ):
-            return BASELINE if "source" in baseline else checkpoint
+            return _checkpoint_of(baseline)
     return parents[0].digest
 
 
@@ -262,8 +268,11 @@ def _slices(store: Volume | None, asked: Arguments) -> dict[str, Table]:
     for name, given in _named(each_source(asked.data), "data").items():
         table = keys | (dict(given) if isinstance(given, Mapping) else {"source": given})
         slices[name] = {"source": _source(store, table.pop("source", ""), of_model=False)} | table
-    tasks = [asked.task] if isinstance(asked.task, str) else asked.task
-    return slices | {name: {"task": task} | keys for name, task in _named(tasks, "task", slices).items()}
+    for written in [asked.task] if isinstance(asked.task, str) else asked.task:
+        task, _, copy = written.partition("=")
+        (name,) = _named([task], "task", taken=slices)
+        slices[name] = {"task": task} | ({"source": _source(store, copy, of_model=False)} if copy else {}) | keys
+    return slices
 
 
 def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:

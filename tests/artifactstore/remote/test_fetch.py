@@ -4,6 +4,7 @@ import hashlib
 import socket
 import subprocess
 import sys
+import tomllib
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.support.hub import faults
 from tests.support.hub.repo import Repo
 from tests.support.hub.server import Hub
 from tests.support.stored import blob_path, contents, flip_byte
+from tests.support.weights import write_adapter, write_checkpoint
 
 DATA = {"en/train-0.jsonl": b"0", "en/train-1.jsonl": b"1", "en/test.jsonl": b"t", "en/old/train-2.jsonl": b"2"}
 
@@ -169,3 +171,18 @@ def test_without_a_network_the_error_is_plain(hub, monkeypatch):
 
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         assert "HF_HUB_OFFLINE" in artstore("add", "hf://lab/model", code=1).stderr
+
+
+def test_compare_takes_bare_ids_finds_an_adapter_among_them_and_saves_their_commits(hub, lab):
+    lab.write_recipe(models=[])
+    for repo, folder in (("lab/base", write_checkpoint("saved/base")), ("lab/lora", write_adapter("saved/lora"))):
+        hub.write(repo, {file.name: file.read_bytes() for file in folder.iterdir()})
+    options = ("--evaluator", "toy", "--data", "rows.jsonl", "--yes")
+
+    artstore("compare", "lab/base", "lab/lora", *options, "--save", "saved.toml")
+    mistyped = artstore("compare", "runs/best", *options, code=2)
+
+    base, lora = (f"hf://{repo}@{hub.repos[repo].head}" for repo in ("lab/base", "lab/lora"))
+    models = tomllib.loads(Path("saved.toml").read_text())["models"]
+    assert models == {"baseline": base, "lora": {"adapter": lora, "base": "baseline"}}
+    assert "there is no folder runs" in mistyped.stderr
