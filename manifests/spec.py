@@ -65,6 +65,12 @@ class Weights(Part, frozen=True):
         )
 
 
+class Quantisation(Part, frozen=True):
+    scheme: str
+    measured: str  # what is really run, in words
+    complete: bool = True  # False: what serves the model quantises more than that
+
+
 class Model(Part, frozen=True):
     name: str
     weights: Weights
@@ -72,6 +78,7 @@ class Model(Part, frozen=True):
     parameters: int
     trained_on: tuple[Digest, ...] = ()
     step: int | None = None  # of training, where its source says so. Like the name, it is only a label
+    quantisation: Quantisation | None = None
 
 
 class HeldOut(Part, frozen=True):

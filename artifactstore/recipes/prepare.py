@@ -88,7 +88,8 @@ def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[
     evidence = {name: sources.bind(store, place, recipe.folder) for name, place in recipe.evidence.items()}
     bound = bind_models(store, recipe.models, recipe.folder, evidence, getattr(params, "dtype", None))
     models = _baseline_first(bound.models)
-    source = with_libraries_of(source, {model.weights.loader.source for model in models if model.weights.loader})
+    loaders = {model.weights.loader.source for model in models if model.weights.loader}
+    source = with_libraries_of(source, loaders, bound.libraries)
     slices = _bind_slices(store, recipe, evaluator, params, models)
     if known := before_plan(BoundInputs(source, models, slices, bound.caveats)):
         return known, []
