@@ -41,8 +41,9 @@ _REWORDED = {
 
 class _Compare(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
         for title, of_rows in (("Options", False), ("Options for each slice, as for `artstore slice`", True)):
-            records = (each.get_help_record(ctx) for each in self.get_params(ctx) if (each in _ROW_OPTIONS) == of_rows)
+            records = (each.get_help_record(ctx) for each in options if (each in _ROW_OPTIONS) == of_rows)
             with formatter.section(title):
                 formatter.write_dl(list(filter(None, records)))
 
@@ -117,7 +118,9 @@ def compare_command(
             baseline, *candidates, set=settings, key=app.key_path, confirm=confirm, **options, **keys
         )
     except ArtstoreError as error:
-        raise type(error)(_message(error), _reworded(error.hint)) from None
+        is_prompt = f"no column `{keys.get('system')}`" in error.message
+        hint = "For a system prompt, write --set baseline.system=TEXT." if is_prompt else ""
+        raise type(error)(_message(error), f"{_reworded(error.hint)} {hint}".strip()) from None
     for written in filter(None, (options["save"], options["report"])):
         app.say(f"Wrote {written}")
     show_result(app, sealed)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from artifactstore.checkpoints.files import adapter_weights, weight_candidates
+from artifactstore.checkpoints.files import adapter_weights
 from artifactstore.globs import has_wildcard
 from artifactstore.in_memory import InMemory, each_source, in_memory, is_written, plain
 from artifactstore.models.lineage import Ancestry, has_weights_of
@@ -198,21 +198,14 @@ def _settings(settings: Mapping[str, Any]) -> list[tuple[str, Table]]:
 
 
 def _completed(store: Volume, table: Table, baseline: Table | None) -> Table:
-    """With what only its files can say: an adapter needs a base, and a GGUF file a tokenizer."""
+    """With what only its files can say: that it is an adapter, and on which base."""
     table = dict(table)
     if isinstance(table.get("source"), str):
         source, files = _looked_at(store, Source.parse(table.pop("source")))
         table = {"adapter" if adapter_weights(files) else "source": source} | table
-        if baseline and any(name.endswith(".gguf") for name in weight_candidates(files)[:1]):
-            table.setdefault("tokenizer", _checkpoint_of(baseline))
     if isinstance(table.get("adapter"), str) and "base" not in table:
         table["base"] = _base_of(store, table["adapter"], baseline)
     return table
-
-
-def _checkpoint_of(baseline: Table) -> str:
-    """As another model can name it."""
-    return BASELINE if "source" in baseline else str(baseline["base"])
 
 
 def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
@@ -230,7 +223,7 @@ def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
     one = Source.parse(_one_of(source))
     if one.scheme == "store":
         return source.text, [entry.path for entry in resolve(store, one.text).manifest.files]
-    return source.text, os.listdir(one.path) if one.path.is_dir() else [one.path.name]
+    return source.text, os.listdir(one.path) if one.path.is_dir() else []
 
 
 def _one_of(source: Source) -> str:
@@ -255,7 +248,7 @@ def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
         if not parents or (
             is_one and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
         ):
-            return _checkpoint_of(baseline)
+            return BASELINE if "source" in baseline else checkpoint
     return parents[0].digest
 
 

@@ -251,6 +251,7 @@ def test_the_columns_choose_the_evaluator(lab, monkeypatch, row, keys, evaluator
         ([*TOY, "--param", "chunk_rows"], "KEY=VALUE", "--help"),
         ([*TOY, "--set", "half.dtyp=bfloat16"], "--set half.dtyp: unknown key", "`dtype`"),
         ([*TOY, "--set", "dtype=bfloat16"], "which model", "MODEL.dtype"),
+        ([*TOY, "--system", "Be brief."], "no column `Be brief.`", "--set baseline.system="),
         ([*TOY, "--dtype", "bfloat16"], "--param dtype=bfloat16", "--help"),
         (["candidate", *TOY, "--gate", "max_delta_scor=0"], "--gate max_delta_scor:", "`max_delta_score`"),
         (["candidate", *TOY, "--gate", "row.max_delta_score=0"], "--gate row:", "`rows`"),
