@@ -24,6 +24,10 @@ class StoreBusyError(ArtstoreError):
     """Another process got in the way of a write. The same command may well succeed later."""
 
 
+class NotPushedError(ArtstoreError):
+    """The result is sealed, and the remote that it should be synced to does not hold it."""
+
+
 class BadInputError(ArtstoreError):
     """A file, recipe or argument cannot be used as it is."""
 

@@ -220,6 +220,10 @@ def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
             first = source.text.removeprefix("hf://").partition("/")[0]
             as_path = "" if os.path.isdir(first) else f"If you meant a path, there is no folder {first} here. "
             raise NotFoundError(error.message, as_path + error.hint) from None
+    if source.scheme == "s3":
+        from artifactstore.remote.s3.fetch import list_paths
+
+        return source.text, list_paths(source.text)
     one = Source.parse(_one_of(source))
     if one.scheme == "store":
         return source.text, [entry.path for entry in resolve(store, one.text).manifest.files]

@@ -16,6 +16,7 @@ from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
 from artifactstore.recipes.gate import checked_gate
 from artifactstore.recipes.recipe import Recipe
 from artifactstore.slices.build import bind_slice, require_expected_targets
+from artifactstore.slices.recipe import with_column_keys
 from artifactstore.slices.split import split_caveats
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
@@ -155,9 +156,10 @@ def _bind_slices(
 ) -> list[Slice]:
     training = sorted({digest for model in models for digest in model.trained_on})
     keep = _named_columns(params)
+    asked = {name: with_column_keys(options, params.column_keys) for name, options in recipe.slices.items()}
     return [
         bind_slice(store, name, options, recipe.folder, keep=keep, training=training, evaluator=evaluator)
-        for name, options in recipe.slices.items()
+        for name, options in asked.items()
     ]
 
 

@@ -33,7 +33,7 @@ _OWN_FACTS = ("architecture", "average", "dtype", "method", "role", "target_modu
 _PLAIN_KEYS = (
     *("format", "encoding", "unit", "damaged", "dtype", "split", "overlap", "no_feedback", "slice", "answers"),
     *("text", "prompt", "completion", "system", "messages", "tokens", "answer_start", "moves", "tools"),
-    *("id", "group", "keep", "by", "choices", "gold", "chosen", "rejected"),
+    *("id", "group", "keep", "by", "choices", "gold", "gold_as", "chosen", "rejected"),
 )
 _PARENT = re.compile(r"parent (?![0-9a-f]{12} )(.+?)(?: \(with [\d,]+ more files?\))? (?:not )?read as training data")
 _METADATA_BYTES = 2**16  # a format keeps its own at the start of a file, or at the end

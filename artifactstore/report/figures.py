@@ -23,8 +23,8 @@ from matplotlib.colors import Colormap, LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from artifactstore.report.contents import by_metric, shorten
-from artifactstore.text import printable
+from artifactstore.report.contents import by_metric
+from artifactstore.text import printable, shorten
 from manifests.result import Comparison, HeatMap, Histogram, Lines, Result
 from manifests.spec import Spec
 
