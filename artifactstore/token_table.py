@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ SCHEMA = pa.schema(
 Span = tuple[int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # frozen, it would take three times as long to make
 class TokenRow:
     """One sequence. An encoder may give several for one row of the slice, side by side."""
 
@@ -47,15 +48,17 @@ class TokenRow:
 def to_table(rows: Sequence[TokenRow]) -> pa.Table:
     offsets = np.cumsum([0, *(len(row.tokens) for row in rows)])
     ids = np.concatenate([np.empty(0, np.int32), *(row.tokens for row in rows)], dtype=np.int32)
+    spans = np.fromiter(chain.from_iterable(chain.from_iterable([row.spans for row in rows])), np.int32)
+    span_offsets = np.cumsum([0, *(len(row.spans) for row in rows)], dtype=np.int32)
     return pa.table(
         {
             "row": [row.row for row in rows],
             "id": [row.id for row in rows],
             "group": [row.group for row in rows],
             "tokens": pa.LargeListArray.from_arrays(offsets, ids),
-            "spans": [row.spans for row in rows],
+            "spans": pa.ListArray.from_arrays(span_offsets, pa.FixedSizeListArray.from_arrays(spans, 2)),
             "bytes": [row.bytes for row in rows],
-            "columns": [msgspec.json.encode(row.columns, order="sorted") for row in rows],
+            "columns": [msgspec.json.encode(row.columns, order="sorted") if row.columns else "{}" for row in rows],
         },
         schema=SCHEMA,
     )

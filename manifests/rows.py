@@ -9,7 +9,7 @@ ROWS_FILE = "rows.jsonl"
 Choice = str | tuple[dict[str, Any], ...]  # text, or turns of a chat
 
 
-class Row(msgspec.Struct, frozen=True, omit_defaults=True):
+class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """One line of a slice. It holds text, a prompt (with or without a completion), messages, token ids or moves."""
 
     id: str

@@ -7,7 +7,7 @@ filtered by `where` and have distinct ids. A slice is stored only once every che
 import tempfile
 from array import array
 from collections import Counter
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -311,10 +311,10 @@ class _FromFiles:
         self.prompts = Prompts(recipe, finder.folder)
         self.questions = Questions.of(self.prompts)
         self.reading = finder.reading(self.prompts.recipe_to_read, left_out)
-        self.number = 0  # of the next raw row, which is its id unless a column gives one
         named_tools = [recipe.tools] if isinstance(recipe.tools, str) else []
         self.unseen = _UnseenColumns([*recipe.where, *recipe.keep, *recipe.by_columns, *named_tools])
         self.id_hashes = array("q")
+        self.shown = 0  # raw rows, as progress
         self.suspects = suspects
         self.suspect_ids: set[str] = set()
 
@@ -327,7 +327,7 @@ class _FromFiles:
             # A second pass finds the line, or finds that only the hashes were equal.
             again = _FromFiles(self.finder, self.recipe, Counter(), repeated)
             for _ in again._unchecked_rows():
-                if again.number == self.number:
+                if again.reading.rows >= self.reading.rows:
                     break
 
     def _unchecked_rows(self) -> Iterator[SourceRow]:
@@ -336,10 +336,7 @@ class _FromFiles:
             self.questions.learn_gold(self._ahead(files))
         with track(f"Reading {self.recipe.source}", None, "rows") as advance:
             for file in files:
-                for row in self._rows_of(file):
-                    yield row
-                    if self.number % _PROGRESS_ROWS == 0:
-                        advance(_PROGRESS_ROWS)
+                yield from self._rows_of(file, advance)
 
     def _ahead(self, files: Sequence[SourceFile]) -> Iterator[dict[str, Any]]:
         reading = self.finder.reading(self.reading.recipe, Counter())
@@ -348,15 +345,18 @@ class _FromFiles:
                 reading.where, (values for _, values in reader_for(file, self.recipe).read(file, reading))
             )
 
-    def _rows_of(self, file: SourceFile) -> Iterator[SourceRow]:
+    def _rows_of(self, file: SourceFile, advance: Callable[[int], None]) -> Iterator[SourceRow]:
         reading = self.reading
         reader = reader_for(file, reading.recipe)
         filtering = reading.where.tests and not reader.filters
         columns = FileColumns(self.prompts.recipe, reader.typed, answered=file.name in self.finder.answered)
         for place, values in reader.read(file, reading):
-            number, self.number = self.number, self.number + 1
-            if self.unseen.names:
+            number, reading.rows = reading.rows, reading.rows + 1  # it is the row's id, unless a column gives one
+            if self.unseen.names or number >= self.shown + _PROGRESS_ROWS:
                 self.unseen.see(values)
+                reading.may_skim = bool(filtering and not self.unseen.names)
+                advance(number - self.shown)
+                self.shown = number
             try:
                 if filtering and not reading.where(values):
                     reading.left_out[UNMATCHED] += 1

@@ -26,6 +26,8 @@ def is_empty(value: Any) -> bool:
 
 def label(value: Any, column: str) -> str:
     """An id or a group, as text."""
+    if type(value) is str and value and value.isascii():
+        return value.strip()
     if type(value) is int:
         return str(value)
     if isinstance(value, float) and value.is_integer():

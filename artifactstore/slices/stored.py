@@ -1,8 +1,10 @@
 """A slice's file: a line of JSON for each row, written so that equal rows are equal bytes."""
 
+import gc
 import hashlib
 import string
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -81,19 +83,31 @@ def _batches(lines: Iterable[bytes], where: str) -> Iterator[Batch]:
     size = 0
     for number, line in enumerate(lines):
         try:
-            batch.append((number, _decode(line)))
+            batch.append((number, row := _decode(line)))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadInputError(
                 f"Line {number + 1:,} of {where} is not a slice's row: {error}",
                 hint="Make the slice again with `artstore slice`.",
             ) from None
         # `by` does not count, so that adding it leaves the token table, and so the finished work, as it was.
-        size += len(line) - (len(b',"by":' + _encode(by)) if (by := batch[-1][1].by) else 0)
+        size += len(line) - (len(b',"by":' + _encode(row.by)) if row.by else 0)
         if len(batch) == _BATCH_ROWS or size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Batches make so many short-lived objects that Python's collector would take half the time, searching torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def unanswered(row: Row) -> Row:

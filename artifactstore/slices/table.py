@@ -8,7 +8,6 @@ import gc
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from pathlib import Path
@@ -22,7 +21,7 @@ from artifactstore.progress import track
 from artifactstore.slices.held_out import shared_runs, with_copied_rows
 from artifactstore.slices.preview import shown, with_gold
 from artifactstore.slices.shots import as_read
-from artifactstore.slices.stored import read_batches, read_rows
+from artifactstore.slices.stored import collector_paused, read_batches, read_rows
 from artifactstore.slices.text_tokens import AroundText, TextEncoder
 from artifactstore.sources import add
 from artifactstore.store.blobs import materialise
@@ -56,30 +55,20 @@ class TokenCounts:
 
 
 def encode_slice(store: Volume, bound: Slice, encoder: Encoder, counts: TokenCounts) -> Iterator[list[TokenRow]]:
-    with track(f"Tokenising {bound.name}", bound.rows, "rows") as advance:
+    with track(f"Tokenising {bound.name}", bound.rows, "rows") as advance, collector_paused():
         for batch in read_batches(resolve(store, bound.artifact)):
-            with about(f"Slice {bound.name}"), _collector_paused():
+            with about(f"Slice {bound.name}"):
                 encoded = list(encoder.encode([(number, as_read(row)) for number, row in batch]))
             rows = [row for row in encoded if not isinstance(row, str)]
             counts.left_out.update(reason for reason in encoded if isinstance(reason, str))
-            counts.lengths.update(len(row.tokens) for row in rows)
-            counts.targets += sum(end - start for row in rows for start, end in row.spans)
-            counts.has_bytes &= all(row.bytes is not None for row in rows)
+            counts.lengths.update([len(row.tokens) for row in rows])
+            counts.targets += sum([end - start for row in rows for start, end in row.spans])
+            counts.has_bytes &= None not in [row.bytes for row in rows]
             if rows:
                 yield rows
             advance(len(batch))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A batch makes so many short-lived lists that Python's collector would take a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+            del encoded, rows
+            gc.collect(0)  # an encoder's own cycles must not pile up
 
 
 class SliceInputs:

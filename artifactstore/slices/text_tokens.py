@@ -18,6 +18,7 @@ from artifactstore.checkpoints.safetensors import read_header
 from artifactstore.plugin import BaseParams, Encoder, Inputs, ModelFiles
 from artifactstore.slices.chat import ChatTemplate, Passage
 from artifactstore.slices.chat_templates import choose_templates, unwritten_caveats
+from artifactstore.slices.stored import collector_paused
 from artifactstore.slices.texts import answered, answers, choice_text, continuation, is_target, says_something
 from artifactstore.slices.tokenizer import Ids, Spans, Tokenizer, Tokenizers, as_ids
 from artifactstore.token_table import TokenRow, from_table
@@ -83,7 +84,8 @@ def tokenise_text(
     With `keep_unanswered`, only the rows that do not end with an answer are encoded so, instead of being left out.
     `around` makes an evaluator's own encoder from the one that has each model's tokenizer and template.
     """
-    kinds = {name: {_kind(row) for row in inputs.rows(name)} for name in inputs.slices}
+    with collector_paused():
+        kinds = {name: set(map(_kind, inputs.rows(name))) for name in inputs.slices}
     _require_effect(params, set().union(*kinds.values()))
     loader = Tokenizers()
     tokenizers = {model.name: loader.of(model) for model in inputs.models}
@@ -186,6 +188,7 @@ class TextEncoder:
         flat = [passage for of_row in passages for passage in of_row]
         texts, spans = [passage.text for passage in flat], [passage.spans for passage in flat]
         encoded = iter(self.require_tokenizer().encode(texts, spans) if flat else ())
+        keeps_all = bool(flat) and self.require_tokenizer().keeps_every_text
         for (number, row), of_row in zip(rows, passages, strict=True):
             if row.tokens is not None:
                 yield self._from_ids(number, row, as_ids(row.tokens))
@@ -193,7 +196,8 @@ class TextEncoder:
                 yield self._why_empty(row)
             for passage in of_row:
                 ids, targets = next(encoded)
-                yield self._finish(number, row, ids, targets, passage.bytes if self._keeps(passage, ids) else None)
+                size = passage.bytes if keeps_all or self._keeps(passage, ids) else None
+                yield self._finish(number, row, ids, targets, size)
 
     def _keeps(self, passage: Passage, ids: Ids) -> bool:
         tokenizer = self.require_tokenizer()
@@ -278,7 +282,7 @@ class TextEncoder:
             spans.append((spans.pop()[0] if spans[-1][1] == len(ids) - 1 else len(ids) - 1, len(ids)))
         prefix = self._prefix(row, ids, spans)
         shift = len(prefix)
-        targets = tuple((max(start + shift, 1), end + shift) for start, end in spans if end + shift > 1)
+        targets = tuple([(start + shift or 1, end + shift) for start, end in spans if end + shift > 1])
         if spans and not targets:
             return "with no tokens to score"
         return TokenRow(

@@ -9,12 +9,15 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import filterfalse, pairwise, takewhile
 from operator import eq, itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import msgspec
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 
 from artifactstore.checkpoints.files import VOCABULARIES, json_in
 from artifactstore.plugin import ModelFiles
@@ -34,7 +37,9 @@ _TOKENIZER_FILES = (
     "merges.txt",
 )
 
-_WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+")
+
+# The last two bytes of each white space character beyond ASCII.
+_SPACE_ENDINGS = [int.from_bytes(each.encode()[-2:]) for each in map(chr, range(0x80, 0x3001)) if each.isspace()]
 _EVERY_BYTE = "".join(map(chr, [*range(0x800), 0x800, *range(0x1000, 0x110000, 0x1000)]))
 _CACHED_WORDS = 2**18
 _CACHED_CHARACTERS = 2**22
@@ -96,7 +101,7 @@ class Tokenizer:
 
     def keeps(self, text: str, ids: "Ids | None" = None) -> bool:
         """Whether the text can be read back from its ids. If not, a model is never asked for some of its bytes."""
-        if self._keeps_every_text:
+        if self.keeps_every_text:
             return True
         ids = self.encode([text], [[]])[0][0] if ids is None else ids
         if self._backend is None:
@@ -118,7 +123,7 @@ class Tokenizer:
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @cached_property
-    def _keeps_every_text(self) -> bool:
+    def keeps_every_text(self) -> bool:
         """A byte-level BPE of a known kind does, if it has a token for each byte that UTF-8 uses."""
         if self._backend is None or self._words is None:
             return False
@@ -251,19 +256,6 @@ def _overlapping(offsets: Spans, spans: Spans) -> Spans:
     ]
 
 
-class _WordCache(dict[str, bytearray]):
-    """Each word's ids, packed. A new word gets an empty buffer, so that a batch's new words are encoded together."""
-
-    def __init__(self) -> None:
-        self.unfilled: list[str] = []
-        self.characters = 0
-
-    def __missing__(self, word: str) -> bytearray:
-        self.unfilled.append(word)
-        self.characters += len(word)
-        return self.setdefault(word, bytearray())
-
-
 class _WordEncoder:
     """Tokenises a word at a time, so that each distinct word is encoded once.
 
@@ -273,35 +265,62 @@ class _WordEncoder:
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._cache = _WordCache()
+        self._cache: dict[str, bytes] = {}  # each word's ids, packed
+        self._characters = 0
 
     def encode(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[Encoded]:
-        if len(self._cache) > _CACHED_WORDS or self._cache.characters > _CACHED_CHARACTERS:
-            self._cache = _WordCache()
-        cache = self._cache
-        split = list(map(_WORD.findall, texts))
-        packed = [list(map(cache.__getitem__, words)) for words in split]
-        encodings = self._backend.encode_batch_fast(cache.unfilled, add_special_tokens=False)
-        for word, encoding in zip(cache.unfilled, encodings, strict=True):
-            cache[word].extend(as_ids(encoding.ids).tobytes())
-        cache.unfilled.clear()
-        return list(map(self._join, texts, split, packed, spans))
+        """Works on all the texts' bytes at once. Python sees each text and each distinct word, and no other word."""
+        column = pa.array(texts, pa.large_string())
+        starts, data = _offsets(column), column.buffers()[2]
+        cuts = _cuts(np.frombuffer(data, np.uint8, starts[-1]), starts)
+        words = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), data)
+        distinct = words.dictionary_encode()
+        packed = pa.array(self._packed(distinct.dictionary.to_pylist()), pa.large_binary()).take(distinct.indices)
+        ids, firsts = as_ids(packed.buffers()[2].to_pybytes()), _offsets(packed) // 4
 
-    def _join(self, text: str, words: list[str], packed: list[bytearray], spans: Spans) -> Encoded:
-        ids = as_ids(b"".join(packed))
-        if _is_whole(text, spans):
-            return ids, [(0, len(ids))] * len(spans)
-        characters = list(accumulate(map(len, words), initial=0))
+        def position(text: str, start: int, character: int, is_end: bool) -> int:
+            byte = start + len(text[:character].encode())
+            word = cuts.searchsorted(byte, "right") - 1
+            if not (inside := byte - cuts[word]):
+                return int(firsts[word])
+            written = words[word].as_py()
+            inside = len(written.encode()[:inside].decode())
+            offsets = self._backend.encode(written, add_special_tokens=False).offsets
+            return int(firsts[word]) + _overlapping(offsets, [(inside, inside)])[0][is_end]
 
-        def position(character: int, is_end: bool) -> int:
-            word = bisect_right(characters, character) - 1
-            before = sum(map(len, packed[:word])) // ids.itemsize
-            if (inside := character - characters[word]) == 0:
-                return before
-            offsets = self._backend.encode(words[word], add_special_tokens=False).offsets
-            return before + _overlapping(offsets, [(inside, inside)])[0][is_end]
+        found: list[Encoded] = []
+        bounds = pairwise(firsts[cuts.searchsorted(starts)].tolist())
+        for text, marked, at, (first, last) in zip(texts, spans, starts.tolist(), bounds, strict=False):
+            if _is_whole(text, marked):
+                own = [(0, last - first)] * len(marked)
+            else:
+                own = [(position(text, at, a, False) - first, position(text, at, b, True) - first) for a, b in marked]
+            found.append((ids[first:last], own))
+        return found
 
-        return ids, [(position(start, False), position(end, True)) for start, end in spans]
+    def _packed(self, words: Sequence[str]) -> list[bytes]:
+        if len(self._cache) > _CACHED_WORDS or self._characters > _CACHED_CHARACTERS:
+            self._cache, self._characters = {}, 0
+        new = list(filterfalse(self._cache.__contains__, words))
+        encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
+        self._cache.update(zip(new, (as_ids(each.ids).tobytes() for each in encodings), strict=True))
+        self._characters += sum(map(len, new))
+        return list(map(self._cache.__getitem__, words))
+
+
+def _offsets(column: pa.Array) -> npt.NDArray[np.int64]:
+    """Where each value's bytes start, and where the last one's end."""
+    return np.frombuffer(column.buffers()[1], np.int64, len(column) + 1)
+
+
+def _cuts(data: npt.NDArray[np.uint8], starts: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    """The start of each text, and each space that follows anything but white space. One cut fewer does no harm."""
+    is_cut = np.zeros(len(data) + 1, bool)
+    is_cut[1:-1] = (data[1:] == ord(" ")) & (data[:-1] > ord(" "))
+    wide = np.flatnonzero(is_cut[1:] & (data > 0x7F))
+    is_cut[wide[np.isin(data[wide - 1].astype(np.int32) << 8 | data[wide], _SPACE_ENDINGS)] + 1] = False
+    is_cut[starts] = True
+    return np.flatnonzero(is_cut)
 
 
 class _Pipeline(msgspec.Struct):

@@ -6,19 +6,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice, repeat
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from artifactstore.slices.recipe import RowsRecipe
-from artifactstore.slices.where import Where
+from artifactstore.slices.where import UNMATCHED, Where
 from manifests.errors import BadInputError
 
 RawRow = tuple[int, dict[str, Any]]
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 LONGEST_ROW = 64 * 2**20  # characters, or token ids
+
+_BLOCK_LINES = 256
+_BLOCK_SIZE = 2**20  # characters
 
 
 @dataclass(frozen=True)
@@ -54,17 +59,33 @@ class SourceFile:
 
     def lines(self, encoding: str | None, newline: str | None = None) -> Iterator[str]:
         """The file's lines with their endings, and without a byte-order mark. `newline` is as for `open`."""
-        number = 1
+        for block in self.blocks(encoding, newline):
+            yield from block
+
+    def blocks(self, encoding: str | None, newline: str | None = None) -> Iterator[list[str]]:
+        """The same, several at a time. The lines before a fault come first, since `first` may need no more."""
+        number, wanted = 1, 1
         with self.open() as stream:
             text = io.TextIOWrapper(stream, encoding or "utf-8", newline=newline)
-            try:
-                while line := text.readline(LONGEST_ROW):
-                    if len(line) == LONGEST_ROW:
-                        raise self.too_long(number)
-                    yield line.removeprefix("\ufeff")
-                    number += 1
-            except UnicodeError as error:
-                raise self.undecodable(number, error) from None
+            lines = iter(partial(text.readline, LONGEST_ROW), "")
+            while True:
+                block: list[str] = []
+                fault: Exception | None = None
+                try:
+                    block.extend(islice(lines, wanted))
+                except UnicodeError as error:
+                    fault = self.undecodable(number + len(block), error)
+                except (OSError, EOFError, lzma.LZMAError) as error:
+                    fault = error
+                if (longest := max(map(len, block), default=0)) == LONGEST_ROW:
+                    del block[list(map(len, block)).index(longest) :]
+                    fault = self.too_long(number + len(block))
+                if not (block or fault):
+                    return
+                yield list(map(str.removeprefix, block, repeat("\ufeff")))
+                if fault:
+                    raise fault
+                number, wanted = number + len(block), max(1, min(2 * wanted, _BLOCK_LINES, _BLOCK_SIZE // longest))
 
     def place(self, number: int, unit: str = "line") -> str:
         return f"{self.name}, {unit} {number:,}"
@@ -96,6 +117,13 @@ class Reading:
     # Rows that a reader passed over, by reason. `first` may stop the reading at any row and the counts go into
     # the spec, so count a row when the reading gets to it, however far ahead the parsing is.
     left_out: Counter[str] = field(default_factory=Counter)
+    rows: int = 0  # the raw rows so far, with those that did not match `where`
+    may_skim: bool = False  # a reader may count rows that do not match `where`, and not give them
+
+    def pass_over(self, rows: int) -> None:
+        """Count raw rows that do not match `where`."""
+        self.rows += rows
+        self.left_out[UNMATCHED] += rows
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The readers of plain text, CSV, TSV, JSON Lines and JSON. All stream: no more than one row is held at a time.
+"""The readers of plain text, CSV, TSV, JSON Lines and JSON. All stream: no more than a few rows are held at a time.
 
 Plain text gives a row for each line, paragraph or file. Its line endings become `\\n`, and nothing else changes.
 A table's header is the first line that names a column which the recipe needs, and it settles the separator.
@@ -8,8 +8,9 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, compress, groupby, islice, repeat
 from typing import Any
 
 import msgspec
@@ -18,11 +19,13 @@ from artifactstore.slices.columns import content_names, used_names
 from artifactstore.slices.messages import is_message
 from artifactstore.slices.readers.reader import LONGEST_ROW, RawRow, Reading, SourceFile
 from artifactstore.slices.recipe import RowsRecipe
-from artifactstore.slices.where import folded
+from artifactstore.slices.where import Where, folded
+from manifests.errors import BadInputError
 
 _TITLE_LINES = 20
 _QUOTE_HINT = "Quote any cell that holds a separator or a quote. If quotes are plain text, set `quoting = false`."
 
+_MOST_REMEMBERED = 4096  # values that `where` has judged
 _READ_AHEAD = 2**20  # characters of JSON
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -136,15 +139,43 @@ def _cells(
 
 
 def read_jsonl(file: SourceFile, reading: Reading) -> Iterator[RawRow]:
-    decode = msgspec.json.Decoder().decode
-    for number, line in enumerate(file.lines(reading.recipe.encoding), 1):
+    decode, first = msgspec.json.Decoder().decode, 1
+    skim = _skimmer(reading.where)
+    for block in file.blocks(reading.recipe.encoding):
+        after = first  # the first line that is not yet accounted for
+        for number, line in compress(enumerate(block, first), skim(block) if reading.may_skim else repeat(True)):
+            if number > after:
+                reading.pass_over(number - after)
+            after = number + 1
+            try:
+                value = decode(line)
+            except (msgspec.DecodeError, RecursionError):
+                if not line.strip():
+                    continue
+                value = _decode_leniently(file, number, line)
+            yield number, value if type(value) is dict else _as_object(file, number, value)
+        if (first := first + len(block)) > after:
+            reading.pass_over(first - after)
+
+
+def _skimmer(where: Where) -> Callable[[Sequence[str]], Iterable[bool]]:
+    """Says which lines may match, from only the columns of `where`. If one is out of the ordinary, all may."""
+    names = {f"column{number}": name for number, name in enumerate(where.tests)}
+    # Without truth values, which would be taken for the numbers that they equal.
+    fields = [(name, int | float | str | None) for name in names]
+    decode = msgspec.json.Decoder(msgspec.defstruct("Skimmed", fields, rename=names, frozen=True, gc=False)).decode
+
+    @lru_cache(_MOST_REMEMBERED)
+    def matches(skimmed: msgspec.Struct) -> bool:
+        return where(dict(zip(where.tests, msgspec.structs.astuple(skimmed), strict=True)))
+
+    def skim(lines: Sequence[str]) -> Iterable[bool]:
         try:
-            value = decode(line)
-        except (msgspec.DecodeError, RecursionError):
-            if not line.strip():
-                continue
-            value = _decode_leniently(file, number, line)
-        yield number, value if type(value) is dict else _as_object(file, number, value)
+            return list(map(matches, map(decode, lines)))
+        except (msgspec.DecodeError, RecursionError, BadInputError):
+            return repeat(True)
+
+    return skim
 
 
 def read_json(file: SourceFile, reading: Reading) -> Iterator[RawRow]:

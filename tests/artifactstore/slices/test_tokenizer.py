@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
@@ -46,6 +47,8 @@ def assert_as_the_library(library, texts):
 
     assert [ids.tolist() for ids, _ in found] == library(texts, add_special_tokens=False)["input_ids"]
     assert found == whole_texts.encode(texts, spans)
+    for few in ([], [""], ["", "a", ""]):
+        assert tokenizer.encode(few, [[]] * len(few)) == whole_texts.encode(few, [[]] * len(few))
     return tokenizer._words is not None
 
 
@@ -75,6 +78,9 @@ def test_no_character_that_the_library_takes_for_white_space_can_end_a_word():
     spaces = normalizers.Replace(Regex(r"\S+"), "").normalize_str(every)
 
     assert " " in spaces and spaces.isspace()
+    for space in spaces:
+        data = np.frombuffer(f"a{space} b".encode(), np.uint8)
+        assert len(data) - 2 not in tokenizer_module._cuts(data, np.array([0, len(data)]))
 
 
 @pytest.mark.real
