@@ -7,6 +7,7 @@ equal files.
 
 import copy
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -102,21 +103,32 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 @contextmanager
-def _saving(what: str) -> Iterator[None]:
+def leaving_the_caller_alone() -> Iterator[None]:
+    """A program that uses torch itself keeps its random numbers and its progress bars, and is shown none of ours."""
+    if not {"torch", "transformers"} <= sys.modules.keys():
+        yield
+        return
+    import torch
     from transformers.utils import logging
 
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        yield
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise BadInputError(
-            f"The {what} cannot be saved: {error!s:.300}",
-            hint="Its `save_pretrained` must work, in this process alone.",
-        ) from error
+        with torch.random.fork_rng(devices=[]):
+            yield
     finally:
         if had_bars:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def _saving(what: str) -> Iterator[None]:
+    try:
+        with leaving_the_caller_alone():
+            yield
+    except (RuntimeError, TypeError, ValueError) as error:
+        hint = "Its `save_pretrained` must work, in this process alone."
+        raise BadInputError(f"The {what} cannot be saved: {error!s:.300}", hint) from error
 
 
 def _uncompiled(model: Any) -> Any:

@@ -30,6 +30,7 @@ _REWORDED = {
     r"`(data|task|evaluator)`": r"--\1",
     r'`(baseline\.base) = "(.*?)"`': r"`--set \1=\2`",
     r"`(\w+)` under \[params\]": r"`--param \1=…`",
+    r'in a recipe with `evaluator = "(.*?)"`': r"with --evaluator \1",
     r"`(id|quoting) = false`": r"--no-\1",
     r"Raise limits\.budget and prepare again": "Raise --budget",
     r"with -o\b": "with --report",

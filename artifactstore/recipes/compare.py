@@ -56,8 +56,11 @@ def require_present(store: Volume | None, asked: Arguments, save: Path | None) -
     """All that can be checked before a store is made or a model is downloaded."""
     if save:
         require_savable(save)
-    if not _slices(store, asked):
+    if not (slices := _slices(store, asked)):
         raise BadInputError("There is nothing to compare the models on", hint="Give `data` or `task`.")
+    if len({"task" in table for table in slices.values()}) > 1:
+        hint = "Give `data` or `task`. A copy of a task's dataset is named as in arc_easy=FOLDER."
+        raise BadInputError("Tasks and other rows are read by different evaluators", hint)
     _models(store, asked)
 
 
@@ -123,7 +126,7 @@ def _source(store: Volume | None, given: Any, *, of_model: bool) -> Any:
             return f"store:{text}"
     elsewhere = "ORG/REPO" if of_model else "hf://datasets/ORG/REPO/PATH"
     raise BadInputError(
-        f"There is no file, folder or stored name {text}",
+        f"There is no file, folder or stored name {text or repr(text)}",
         hint=f"Paths start from {Path.cwd()}. For the Hub, write {elsewhere}.",
     )
 
@@ -302,5 +305,7 @@ def _gate(rules: Mapping[str, Any]) -> Table:
         table = gate.setdefault(name, {}) if name else gate
         if not isinstance(table, dict) or rule in table:
             raise BadInputError(f"The gate has `{name or rule}` twice", hint="Give each RULE, or SLICE.RULE, once.")
+        if isinstance(limit, str) and rule != "require":
+            raise BadInputError(f'The limit of the gate {written} is "{limit}"', hint="Give a number, such as 0.")
         table[rule] = limit
     return gate

@@ -10,6 +10,7 @@ from typing import get_args, get_type_hints
 import msgspec
 
 from artifactstore import sources
+from artifactstore.checkpoints.live import leaving_the_caller_alone
 from artifactstore.models.bind import bind_models
 from artifactstore.outputs import write_whole
 from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
@@ -178,7 +179,7 @@ def _plan(
     slices: list[Slice],
     given_tokenizer: Container[str],
 ) -> tuple[Plan, list[Slice], list[str]]:
-    with InputFiles(store, quick=True) as files:
+    with InputFiles(store, quick=True) as files, leaving_the_caller_alone():
         loadable = [replace(each, given_tokenizer=each.name in given_tokenizer) for each in files.model_files(models)]
         while True:
             inputs = SliceInputs(store, loadable, slices, recipe.folder)

@@ -25,7 +25,7 @@ def first_columns(store: Volume, keys: Mapping[str, Any]) -> list[str]:
         recipe = msgspec.convert({key: keys[key] for key in _HOW_TO_READ if key in keys}, RowsRecipe)
         if (ref := Source.parse(recipe.source).ref) and (artifact := resolve(store, ref)).kind in ("slice", "result"):
             for row in read_rows(artifact):
-                return [*row.columns, *(["choices"] if getattr(row, "choices", None) else [])]
+                return [*row.columns, *(["choices"] if row.choices else [])]
         file = finder.files(recipe.source, recipe)[0]
         if file.path.is_file():  # a pipe can be read only once
             for _, values in reader_for(file, recipe).read(file, finder.reading(recipe, Counter())):

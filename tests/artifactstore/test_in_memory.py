@@ -162,11 +162,12 @@ def test_a_recipe_with_a_lora_and_its_base_stores_that_base_once(store):
         "tuned": {"source": model, "trained_on": ROWS["text"][:2]},
         "halved": {"base": "baseline", "adapter": model, "scale": 0.5},
     }
+    recipe = {"evaluator": "matched-nll", "models": models, "slices": {"val": ROWS["text"][2:]}}
+    before = state_of(model, tokenizer)
 
-    spec = store.prepare(
-        {"evaluator": "matched-nll", "models": models, "slices": {"val": ROWS["text"][2:]}}
-    ).document.spec
+    spec = store.prepare(recipe).document.spec
 
+    assert state_of(model, tokenizer) == before
     (base,) = store.ls("checkpoint")
     assert base == store.add(tiny_model("llama"), tokenizer=tokenizer)
     assert [(each.weights.checkpoint, bool(each.weights.adapter)) for each in spec.models] == [

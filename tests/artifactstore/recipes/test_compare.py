@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 from unittest.mock import Mock
@@ -256,13 +257,18 @@ def test_the_columns_choose_the_evaluator(lab, monkeypatch, row, keys, evaluator
         (["candidate", *TOY, "--gate", "max_delta_scor=0"], "--gate max_delta_scor:", "`max_delta_score`"),
         (["candidate", *TOY, "--gate", "row.max_delta_score=0"], "--gate row:", "`rows`"),
         ([*TOY, "--gate", "rows=1", "--gate", "rows.max_score=1"], "`rows`", "SLICE.RULE"),
+        ([*TOY, "--gate", "max_score=low"], 'max_score is "low"', "a number"),
+        ([*TOY, "--task", "arc_easy"], "different evaluators", "--data or --task"),
+        (["--task", "arc_easy", "--evaluator", "toy"], "a task of lm-eval", "with --evaluator lm-eval"),
+        (["--task", "arc_easy=candidate"], "needs the `lm-eval` extra", 'pip install ".[lm-eval]"'),
         ([*TOY, "--budget", "soon"], '--budget: "soon" is not a duration', '"10m"'),
         ([*TOY, "--title", "x" * 201], "--title:", "200"),
         ([*TOY, "--seed", "1"], "`seed` has no effect without `sample`", "--help"),
         (["--data", "rows.jsonl", "--evaluator", "tay"], "--evaluator: There is no evaluator", "`toy`"),
     ],
 )
-def test_a_mistake_names_the_option_and_the_fix(lab, arguments, cause, fix):
+def test_a_mistake_names_the_option_and_the_fix(lab, monkeypatch, arguments, cause, fix):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
     write_jsonl("pages.jsonl", [{"page": "a"}])
 
     done = in_this_process("compare", "baseline", *arguments, "--yes")
@@ -271,6 +277,39 @@ def test_a_mistake_names_the_option_and_the_fix(lab, arguments, cause, fix):
     assert cause in done.error
     assert fix in done.error
     assert "recipe" not in done.error
+
+
+def test_each_task_is_a_slice_for_lm_eval(lab, monkeypatch):
+    recipe = recipe_of(lab, monkeypatch, "baseline", data=(), task=["piqa", "arc_easy=candidate"], shots=0, first=9)
+
+    assert recipe["evaluator"] == "lm-eval"
+    assert recipe["slices"] == {
+        "piqa": {"task": "piqa", "shots": 0, "first": 9},
+        "arc_easy": {"task": "arc_easy", "source": "candidate", "shots": 0, "first": 9},
+    }
+
+
+def test_a_command_with_every_kind_of_key_is_its_saved_recipe(lab):
+    from tests.support.quantised import save_gguf
+    from tests.support.tiny_models import save_model
+
+    save_gguf(Path("best-Q8_0.gguf"), save_model("best", "llama"), "Q8_0")
+    quiz = [{"q": f"Is {n} odd?", "choices": ["no", "yes"], "odd": n % 2, "size": n // 3} for n in range(6)]
+    rows = ("--data", write_jsonl("quiz.jsonl", quiz), "--prompt", "q", "--gold", "odd", "--by", "size", "--chat")
+    models = ("best", "best-Q8_0.gguf", "--set", "half.dtype=bfloat16", "--set", "terse.system=[Be] brief = good")
+    gate = ("--gate", "quiz.min_delta_acc=-.5", "--gate", "require=any")
+
+    assert "--yes" in in_this_process("compare", *models, *rows, *gate, "--save", "saved.toml").error
+
+    (status,) = lab.store.status()
+    document = lab.store.prepare("saved.toml").document
+    assert (document.digest, document.spec.evaluator.name) == (status.spec, "choice")
+    assert [model.name for model in document.spec.models] == ["baseline", "best-Q8_0", "half", "terse"]
+    assert (document.spec.gate, document.spec.slices[0].by) == (
+        {"quiz": {"min_delta_acc": -0.5}, "require": "any"},
+        ("size",),
+    )
+    assert "[Be] brief = good" in document.data.decode()
 
 
 def test_a_missing_file_makes_no_store(tmp_path):
