@@ -132,7 +132,9 @@ def test_counts_are_exact_and_can_be_pinned(tokenise):
     assert (tokens.rows, tokens.targets, tokens.tokens) == (4, sum(lengths), sum(lengths) + 4)
     assert tokens.longest == max(lengths) + 1
     with pytest.raises(BadInputError, match=f"has {sum(lengths)} targets, and `expect` says 7"):
-        require_expected_targets("data", SliceRecipe("", expect=Expect(targets=7)), [cell(["base"], "data", tokens)])
+        require_expected_targets(
+            "data", SliceRecipe("rows.jsonl", expect=Expect(targets=7)), [cell(["base"], "data", tokens)]
+        )
 
 
 def test_assistant_turns_are_scored_through_their_end_of_turn_token(tokenise):
