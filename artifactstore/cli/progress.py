@@ -19,6 +19,14 @@ def display_for(app: App) -> Display:
     return painted_by(paint)
 
 
+def hide_the_hubs_bars(remote: str | None) -> None:
+    """Its client's own would be drawn over ours."""
+    if remote and remote.startswith("hf://"):
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
+
+
 def _log(task: Task, finished: threading.Event) -> None:
     while not finished.wait(LOG_INTERVAL):
         print(f"{task.label}: {task.figures()}", file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ import click
 from artifactstore import Store
 from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
 from artifactstore.cli.app import App, complete_spec, pass_app
+from artifactstore.cli.progress import hide_the_hubs_bars
 from artifactstore.cli.read import show_result
 from artifactstore.cli.render import is_terminal, paragraph, table
 from artifactstore.text import count, duration
@@ -231,6 +232,7 @@ def eval_command(
     elif spec and slurm and not store.status(spec).result:
         _submit(app, store, spec, cluster)
     elif spec:
+        hide_the_hubs_bars(sync)
         try:
             show_result(app, store.eval(spec, key=app.key_path, devices=devices, jobs=jobs, sync=sync))
         except NotPushedError:  # it outranks a gate, since whoever reads the exit code may switch this machine off

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from artifactstore.cli.app import App, complete_ref, pass_app
+from artifactstore.cli.progress import hide_the_hubs_bars
 from artifactstore.cli.render import table
 from artifactstore.text import count, size
 from manifests.digest import short
@@ -57,10 +58,7 @@ def push_command(
         raise click.UsageError("Name what to push, or give --all, and end with a folder, s3://… or hf://…")
     if refs and leave_to_origins:
         raise click.UsageError("--leave-to-origins is for a backup of the whole store")
-    if to.startswith("hf://"):
-        from huggingface_hub.utils import disable_progress_bars
-
-        disable_progress_bars()  # the client's own would be drawn over ours
+    hide_the_hubs_bars(to)
     store = app.store
     options: dict[str, Any] = {"key": app.key_path, "with_inputs": with_inputs, "deep": deep}
     if only_check:

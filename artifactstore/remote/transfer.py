@@ -174,7 +174,7 @@ def batches(files: Sequence[T], size_of_one: Callable[[T], int]) -> Iterator[lis
             batch, size = [], 0
 
 
-def in_parallel(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def in_parallel(action: Callable[[T], R], items: Sequence[T], at_once: int = CONNECTIONS) -> list[R]:
     if len(items) < 2:
         return [action(item) for item in items]
     futures: list[Future[R]] = [Future() for _ in items]
@@ -192,7 +192,7 @@ def in_parallel(action: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     try:
         # An executor's threads would be waited for when the program exits.
-        for _ in items[:CONNECTIONS]:
+        for _ in items[:at_once]:
             threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
         for future in as_completed(futures):
             future.result()

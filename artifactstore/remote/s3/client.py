@@ -9,12 +9,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from artifactstore.extras import require_extra
 from artifactstore.privacy import HIDDEN, secrets_in_environment
 from artifactstore.remote.transfer import CONNECTIONS, RemoteFile, in_parallel
 from manifests.errors import ArtstoreError, BadInputError
+
+if TYPE_CHECKING:
+    from artifactstore.remote.s3.quick_put import QuickPut
 
 SCHEME = "s3://"
 CONNECT_SECONDS = 10.0
@@ -22,6 +25,7 @@ SILENCE_SECONDS = 60.0
 SILENCE_WHILE_COPYING = 900.0  # a server may say nothing while it joins or copies a large file
 RANGE_BYTES = 8 * 2**20
 RANGES_AT_ONCE = 4
+MOST_CONNECTIONS = CONNECTIONS * RANGES_AT_ONCE
 TRIES = 3  # of an answer that breaks off, which boto3 does not ask for again
 KEYS_A_PAGE = 1_000
 HEADS_A_PAGE = 20  # asking for this many keys one by one costs about as much as a page of a listing
@@ -62,6 +66,7 @@ class Client:
     def __init__(self, address: Address) -> None:
         require_extra("s3", "boto3", "An s3:// address")
         self.address, self._connecting = address, threading.Lock()
+        self.quick: QuickPut | None = None
 
     @cached_property
     def _session(self) -> Any:
@@ -84,7 +89,7 @@ class Client:
             connect_timeout=CONNECT_SECONDS,
             read_timeout=silence or SILENCE_SECONDS,
             retries={"mode": "standard"},
-            max_pool_connections=CONNECTIONS * RANGES_AT_ONCE,
+            max_pool_connections=MOST_CONNECTIONS,
             parameter_validation=False,
             # Our own checksums and reading back cover the bytes, so the library need not hash them again.
             request_checksum_calculation="when_required",
@@ -119,6 +124,20 @@ class Client:
             s3 = self._patient_s3 if operation in ("copy_object", "complete_multipart_upload") else self._s3
         return dict(getattr(s3, operation)(Bucket=self.address.bucket, **request))
 
+    @contextmanager
+    def learning_to_put(self, key: str) -> Iterator[None]:
+        """Around a `put_object` of this key, while no other is under way."""
+        from artifactstore.remote.s3.quick_put import QuickPut
+
+        def learn(request: Any, **_: Any) -> None:
+            self.quick = QuickPut(self._s3, self._session.get_credentials(), key, request)
+
+        self._s3.meta.events.register("before-send.s3.PutObject", learn)
+        try:
+            yield
+        finally:
+            self._s3.meta.events.unregister("before-send.s3.PutObject", learn)
+
     def anyone_can_read(self, key: str) -> bool:
         """Asks for it without credentials."""
         from botocore import UNSIGNED
@@ -134,8 +153,12 @@ class Client:
         return True
 
     def head(self, key: str) -> RemoteFile | None:
-        found = self.attempt("head_object", 404, Key=key)
-        return None if isinstance(found, Refusal) else self._file(key, found["ContentLength"], found)
+        found = self.attempt("head_object", 403, 404, Key=key)
+        if not isinstance(found, Refusal):
+            return self._file(key, found["ContentLength"], found)
+        # A 403 gives no reason here, and may be all that one who can list only a prefix is told of a missing key.
+        listed = next(self.pages(key))[0] if found.status == 403 else []
+        return next((file for file in listed if file.path == key), None)
 
     def pages(self, prefix: str) -> Iterator[tuple[list[RemoteFile], bool]]:
         """The files whose keys start so, a page at a time, each with whether more follow."""
@@ -156,7 +179,7 @@ class Client:
         for listed, left in in_parallel(self._by_listing, groups):
             found |= listed
             unknown += left
-        return found | {file.path: file for file in in_parallel(self.head, unknown) if file}
+        return found | {file.path: file for file in in_parallel(self.head, unknown, MOST_CONNECTIONS) if file}
 
     def _by_listing(self, keys: Sequence[str]) -> tuple[dict[str, RemoteFile], list[str]]:
         """What it finds, and what it leaves open. It stops once it has cost as much as asking for each key."""
@@ -189,7 +212,7 @@ class Client:
 
         def fetch() -> tuple[str, bytes]:
             answer = self.attempt("get_object", 404, 416, Key=key, Range=f"bytes={start}-{end - 1}")
-            if isinstance(answer, Refusal) or answer.get("ContentRange") != f"bytes {start}-{end - 1}/{size}":
+            if isinstance(answer, Refusal) or _range_of(answer) != f"bytes {start}-{end - 1}/{size}":
                 raise self._changed(key)
             return tag_of(answer), answer["Body"].read()
 
@@ -256,6 +279,12 @@ class ChangedError(ArtstoreError):
 
 def tag_of(described: dict[str, Any]) -> str:
     return str(described.get("ETag", "")).strip('"')
+
+
+def _range_of(answer: dict[str, Any]) -> str:
+    """A server may answer for a whole file as if no range had been asked for."""
+    size = answer.get("ContentLength", 0)
+    return str(answer.get("ContentRange", f"bytes 0-{size - 1}/{size}"))
 
 
 def _refusal(error: Any) -> Refusal:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from artifactstore.progress import Advance
 from artifactstore.remote.plain import OWN, TRIES, PlainRemote
-from artifactstore.remote.s3.client import Address, ChangedError, Client, Refusal
+from artifactstore.remote.s3.client import MOST_CONNECTIONS, Address, ChangedError, Client, Refusal
 from artifactstore.remote.s3.upload import (
     PART_BYTES,
     TAKEN,
@@ -27,6 +27,7 @@ from artifactstore.remote.s3.upload import (
 )
 from artifactstore.remote.transfer import RemoteFile, Upload, in_parallel
 from artifactstore.store.cache import Cache
+from artifactstore.store.hashing import LARGE
 from manifests.digest import Digest
 from manifests.errors import IntegrityError
 
@@ -83,7 +84,8 @@ class S3Remote(PlainRemote):
             return answer.status if isinstance(answer, Refusal) else None
 
         if not self._was_lax:
-            second_write = status("mark", _MARK, ChecksumSHA256=checksum(_MARK), IfNoneMatch="*")
+            with self._client.learning_to_put(f"{self._own}/mark"):
+                second_write = status("mark", _MARK, ChecksumSHA256=checksum(_MARK), IfNoneMatch="*")
             if second_write != TAKEN or status("lax", _LAX, ChecksumSHA256=checksum(b"")) != WRONG:
                 self._client.call("put_object", Key=f"{self._own}/lax", Body=_LAX)
                 self._was_lax = True
@@ -108,7 +110,9 @@ class S3Remote(PlainRemote):
                     return None if tried and self._client.head(upload.path) else send(upload, advance)
             raise self._never_arrived(upload)
 
-        in_parallel(add, uploads)
+        # A small file's time goes in waiting for the answer, and a large one's in sending.
+        in_parallel(add, [each for each in uploads if each.size < LARGE], MOST_CONNECTIONS)
+        in_parallel(add, [each for each in uploads if each.size >= LARGE])
 
     def _send_strictly(self, upload: Upload, advance: Advance) -> None:
         if tag := send_strictly(self._client, upload, advance):

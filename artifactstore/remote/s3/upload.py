@@ -12,6 +12,7 @@ import os
 import threading
 from base64 import b64encode
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from artifactstore.progress import Advance, track
@@ -74,13 +75,16 @@ class _Transfer:
         self._only_if_free = {"IfNoneMatch": "*"} if strict else {}
 
     def run(self, resuming: str | None = None) -> str | None:
-        """It goes on with an unfinished upload whose key starts as `resuming` does, and takes that key."""
+        """The new file's tag. It takes over an unfinished upload of its key, or of one that starts with `resuming`."""
         if self._upload.size > PART_BYTES:
             return self._in_parts(resuming or self.key)
         data = self._upload.read()
-        answer = self._ask("put_object", Body=data, **self._checksum(data), **self._only_if_free)
+        summed, quick = self._checksum(data), self._client.quick
+        tag = quick.put(self.key, data, summed["ChecksumSHA256"]) if summed and quick else None
+        if tag is None and (answer := self._ask("put_object", Body=data, **summed, **self._only_if_free)):
+            tag = tag_of(answer)
         self._advance(len(data))
-        return answer if answer is None else tag_of(answer)
+        return tag
 
     def _in_parts(self, resuming: str) -> str | None:
         upload_id, there = self._unfinished(resuming) or (self._begin(), {})
@@ -90,27 +94,26 @@ class _Transfer:
         def send_next(_: int) -> dict[str, Any]:
             with _buffers:
                 with reading:  # in order, since that is how the whole is checked
-                    number, data = next(blocks, (0, b""))
+                    number, data = next(blocks, (0, b""))  # none is left once another thread has failed to read
                 return self._send_part(upload_id, number, data, there.get(number, {})) if number else {}
 
         try:
-            parts = in_parallel(send_next, range(-(-self._upload.size // size)))
-            if not all(parts):
-                self._upload.require_intact()  # another thread's failure to read it is still on its way
-                raise NotArrivedError
+            parts = sorted(in_parallel(send_next, range(-(-self._upload.size // size))), key=itemgetter("PartNumber"))
         except IntegrityError:
             self._abort(upload_id)
             raise
-        parts.sort(key=lambda part: int(part["PartNumber"]))
+        return self._complete(upload_id, parts)
+
+    def _complete(self, upload_id: str, parts: list[dict[str, Any]]) -> str | None:
         request = {"UploadId": upload_id, "MultipartUpload": {"Parts": parts}} | self._only_if_free
         try:
-            answer = self._ask("complete_multipart_upload", **request)
+            if answer := self._ask("complete_multipart_upload", **request):
+                return tag_of(answer)
         except NotArrivedError:
             self._abort(upload_id)
             raise
-        if answer is None:
-            self._abort(upload_id)
-        return answer if answer is None else tag_of(answer)
+        self._abort(upload_id)
+        return None
 
     def _begin(self) -> str:
         options = {"ChecksumAlgorithm": "SHA256"} if self._strict else {}
@@ -122,7 +125,7 @@ class _Transfer:
         for each in [] if isinstance(listed, Refusal) else listed.get("Uploads", ()):
             if each["Key"] == self.key or (not self._strict and each["Key"].startswith(start)):
                 parts = {part["PartNumber"]: part for part in self._parts(each["Key"], each["UploadId"])}
-                if parts and all(("ChecksumSHA256" in part) >= self._strict for part in parts.values()):
+                if parts and (not self._strict or all("ChecksumSHA256" in part for part in parts.values())):
                     self.key = each["Key"]
                     return each["UploadId"], parts
         return None

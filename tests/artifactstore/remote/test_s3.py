@@ -6,12 +6,14 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import pytest
 
 from artifactstore import Store
 from artifactstore.remote.layout import artifact_folder
 from artifactstore.remote.plain import OWN
 from artifactstore.remote.s3 import client
+from artifactstore.remote.s3.quick_put import QuickPut
 from artifactstore.remote.s3.upload import PART_BYTES
 from manifests.errors import ArtstoreError
 from tests.support.lab import wait_for
@@ -196,6 +198,28 @@ def test_a_bucket_that_anyone_can_read_is_public(minio, model):
     assert not minio.files()
     minio.run("push", "model", minio.address, "--public")
     minio.run("push", "model", f"s3://{minio.name}/private")
+
+
+def test_temporary_keys_for_one_prefix_are_enough_and_small_files_take_the_quick_way(minio, store, monkeypatch):
+    bucket = f"arn:aws:s3:::{minio.name}"
+    rights = [
+        {"Action": ["s3:GetObject", "s3:PutObject"], "Resource": f"{bucket}/team/*"},
+        {"Action": "s3:ListBucket", "Resource": bucket, "Condition": {"StringLike": {"s3:prefix": "team/*"}}},
+    ]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [each | {"Effect": "Allow"} for each in rights]})
+    sts = boto3.Session().client("sts", endpoint_url=minio.server.environment["AWS_ENDPOINT_URL"])
+    keys = sts.assume_role(RoleArn=bucket, RoleSessionName="test", Policy=policy)["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", keys["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", keys["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", keys["SessionToken"])
+    add_files(store, {"a b+c%20é#?&~=.txt": b"signs", "empty": b"", "large": LARGE}, name="model")
+    tags, put = [], QuickPut.put
+    monkeypatch.setattr(QuickPut, "put", lambda *arguments: tags.append(tag := put(*arguments)) or tag)
+
+    receipt = store.back_up(minio.address)
+
+    assert len(list(filter(None, tags))) == len(receipt.files) - 1
+    assert "s3:PutObject" in minio.run("push", "model", f"s3://{minio.name}/others", code=2)
 
 
 @pytest.mark.parametrize(
