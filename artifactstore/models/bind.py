@@ -27,13 +27,14 @@ from artifactstore.models.standard import (
     find_config,
 )
 from artifactstore.models.tokenizers import TokenizerFinder
-from artifactstore.models.versions import Versions, step_of
+from artifactstore.models.versions import Versions, step_of, with_version
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.links import link_artifact
 from artifactstore.store.volume import Volume
 from artifactstore.text import listed
 from manifests.digest import Digest, from_hex, short, to_hex
 from manifests.errors import BadInputError, IntegrityError, about, suggest
+from manifests.run import ModelSource
 from manifests.spec import Loader, Model, Weights
 
 _SUBJECTS = ("tokenizer", "dataset")
@@ -46,6 +47,7 @@ class BoundModels:
     caveats: list[str]
     given_tokenizer: set[str]  # the models whose tokenizer the recipe names
     libraries: set[str]  # of their quantisers
+    sources: dict[str, ModelSource]
 
 
 def bind_models(
@@ -70,7 +72,7 @@ def bind_models(
                 bound[name] = binder.model(name)
     caveats = [caveat.replace("{}", listed(names), 1) for caveat, names in binder.caveats.items()] + versions.caveats
     given = {name for name, recipe in recipes.items() if recipes.get(recipe.base or "", recipe).tokenizer}
-    return BoundModels([bound[name] for name in recipes], caveats, given, binder.libraries)
+    return BoundModels([bound[name] for name in recipes], caveats, given, binder.libraries, binder.sources)
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class _Binder:
     ) -> None:
         self.caveats: defaultdict[str, list[str]] = defaultdict(list)  # with the models that stand in its {}
         self.libraries: set[str] = set()
+        self.sources: dict[str, ModelSource] = {}
         self._dtype = dtype
         self._store = store
         self._recipes = recipes
@@ -134,7 +137,9 @@ class _Binder:
         )
         remarks = [*base.remarks, *(remark for part in training for remark in part.remarks)]
         trained_on = sorted({digest for part in training for digest in part.slices})
-        step = step_of(self._store, recipe.adapter or recipe.source or "")
+        source = recipe.adapter or recipe.source or ""
+        self.sources[name] = ModelSource(with_version(self._store, source), own.original.digest)
+        step = step_of(self._store, source)
         quantisation = quantiser.run_in(dtype or self._dtype) if quantiser else None
         return Model(name, weights, "; ".join([summary, *remarks]), parameters, tuple(trained_on), step, quantisation)
 
