@@ -5,6 +5,7 @@ import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 import boto3
 import pytest
@@ -114,8 +115,10 @@ def test_a_second_writer_cannot_harm_what_the_first_has_verified(bucket, proxy_t
         return flipped(request.body) if mishap == "corrupted" else None
 
     proxy.on_request = overtake
-    bucket.run("push", "--all", bucket.address, "--store", "second", code=int(mishap == "cut off"))
+    with suppress(ArtstoreError) if mishap == "cut off" else nullcontext():
+        second.back_up(bucket.address)
 
+    assert overtaken.is_set()
     assert first.check_backup(bucket.address, deep=True)
     second.back_up(bucket.address)
     assert set(Store("new").pull(bucket.address).names) == {"first", "second"}

@@ -102,13 +102,14 @@ def test_a_budget_that_one_machine_spent_is_spent_on_the_next(folder, lab, monke
     document = approved_by_file(lab, params={"trouble": "hang"}, limits={"budget": "3s"})
     with pytest.raises(DeadlineError):
         lab.store.eval(document, sync=folder.address)
+    computed, attempts = lab.traced(), len(lab.store.logs(document))
     next_machine(lab, monkeypatch, trusting=True)
-    monkeypatch.setattr("artifactstore.runs.supervisor.GuardianPool.start", stop_here)
 
-    with pytest.raises((DeadlineError, StoppedError)):
+    with pytest.raises(DeadlineError):
         lab.store.eval(document, sync=folder.address)
 
-    assert lab.store.status(document).budget_left <= 3 - seconds_at(folder) < 3
+    assert lab.traced() == computed
+    assert len(lab.store.logs(document)) == attempts
 
 
 class StoppedError(Exception):
