@@ -163,7 +163,7 @@ def withdraw_parent(store: Volume, ref: str, parent: str) -> Artifact:
 def require_addable(source: Path | str) -> None:
     """All that can be checked before a store is made."""
     if not Source.parse(source).is_remote and not os.path.exists(source):
-        hint = "Check the path. For the Hub, write hf://[datasets/]ORG/REPO."
+        hint = "Check the path. For the Hub, write hf://[datasets/]ORG/REPO, and for a bucket s3://BUCKET/PATH."
         raise BadInputError(f"{source} does not exist", hint=hint)
 
 

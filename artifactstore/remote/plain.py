@@ -47,8 +47,8 @@ class PlainRemote(ABC):
     def confirm(self, version: str, uploads: Sequence[Upload], *, deep: bool) -> dict[str, str]:
         there = self.look_up(version, [upload.path for upload in uploads])
         pairs = [(upload, there[upload.path]) for upload in uploads if upload.path in there]
-        known = {seen: how for seen, how in (self._arrived | self._confirmed).items() if not deep}
-        known |= {seen: how for seen, how in self._confirmed.items() if how == READ_BACK}
+        read_back = {seen: how for seen, how in self._confirmed.items() if how == READ_BACK}
+        known = read_back if deep else self._arrived | self._confirmed
         new = [(upload, file) for upload, file in pairs if _seen(file) not in known]
         with track("Verifying", size_of(upload for upload, _ in new), "bytes") as advance:
             ways = in_parallel(lambda pair: self._check(*pair, advance, deep=deep), new)

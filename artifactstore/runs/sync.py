@@ -73,7 +73,7 @@ class Sync:
         if failure and not self._ledger:
             return
         try:
-            self._thread.start(self._catch_up).wait(
+            self._thread.start(self._finish).wait(
                 PATIENCE if isinstance(failure, Exception | None) else PATIENCE_WHEN_STOPPED
             )
         except ArtstoreError as error:
@@ -133,11 +133,17 @@ class Sync:
     def _catch_up(self) -> None:
         if not self._is_taken:
             self._take()
-        spec = self._document.digest
-        if self._is_sealed and self._ended.is_set():
-            push(self._store, partial(PushPlan.of_sealed_run, self._store, spec), self._remote, self._consent)
-        elif not self._is_sealed and self._ledger:
+        if self._ledger and not self._is_sealed:
             self._push_progress(self._ledger)
+
+    def _finish(self) -> None:
+        self._catch_up()
+        if self._is_sealed:
+            plan = partial(PushPlan.of_sealed_run, self._store, self._document.digest)
+            push(self._store, plan, self._remote, self._consent)
+        elif self._ledger:  # all of it once more, since the remote may have lost what it once confirmed
+            self._pushed_chunks, self._pushed_paths = set(), set()
+            self._catch_up()
 
     def _take(self) -> None:
         try:
@@ -154,14 +160,15 @@ class Sync:
         self._is_taken = True
 
     def _pull(self) -> None:
-        spec = self._document.digest
+        spec, index = self._document.digest, None
         with suppress(NotFoundError):
-            if (index := RemoteIndex(self._remote)).about("specs", [spec]):
-                times = [SignedTime.verify(envelope) for _, envelope, _ in index.envelopes("times", [spec])]
-                self._taken = pull(self._store, index, [spec]), times
-                return self._count_taken()
-        _log.info("%s holds nothing of spec %s yet.", self._remote.address(), short(spec))
-        return None
+            index = RemoteIndex(self._remote)
+        if index and index.about("specs", [spec]):
+            times = [SignedTime.verify(envelope) for _, envelope, _ in index.envelopes("times", [spec])]
+            self._taken = pull(self._store, index, [spec]), times
+            self._count_taken()
+        else:
+            _log.info("%s holds nothing of spec %s yet.", self._remote.address(), short(spec))
 
     def _count_taken(self) -> None:
         """Whichever comes last does it: the run's start, or a remote that answered late."""
@@ -175,31 +182,26 @@ class Sync:
                 counted = [each for each in times if each.facts.approval == approval]
                 trusted = [each for each in counted if trust.trusts(each.runner, "runner")]
                 seconds = charge(ledger.approved, _longest([one for each in trusted for one in each.facts.attempts]))
-                self._tell_what_counts(ledger, pulled, times, seconds)
+                self._tell_what_counts(ledger, seconds)
+                self._tell_what_does_not(ledger, pulled, times)
 
-    def _tell_what_counts(self, ledger: RunLedger, pulled: Pulled, times: list[SignedTime], seconds: float) -> None:
-        address, trust, cells = self._remote.address(), Trust(self._store), ledger.state().cells
+    def _tell_what_counts(self, ledger: RunLedger, seconds: float) -> None:
+        cells = ledger.state().cells
         finished, chunks = sum(len(each.finished) for each in cells), sum(each.cell.chunks for each in cells)
+        done = f"{finished:,} of {count(chunks, 'chunk')}"
         elsewhere = f", and {duration(seconds)} of the budget was used elsewhere" if seconds else ""
-        _log.info(
-            "With what %s holds, %s of %s are finished%s.", address, f"{finished:,}", count(chunks, "chunk"), elsewhere
-        )
-        signers: set[tuple[str, Role]] = {(each.runner.openssh, "runner") for each in times} | {
-            (key, "runner") for key in pulled.cell_signers
-        }
-        signers |= {(each.runner, "runner") for each in pulled.results}
-        signers |= {(each.approver, "approver") for each in pulled.results}
-        for key, role in sorted(signers):
-            if not trust.trusts(PublicKey.parse(key), role):
-                _log.warning(
-                    "%s holds work whose %s this store does not trust, so it is done again. If that key is right, "
-                    "stop, run `artstore keys add --%s '%s'`, and start again.",
-                    *(address, role, role, key),
-                )
-        if ledger.environment.digest not in (others := {each.facts.environment for each in times}) and others:
-            _log.warning(
-                "The chunks at %s are from another kind of device or other libraries, so they are done again.", address
-            )
+        _log.info("With what %s holds, the run has %s%s.", self._remote.address(), done, elsewhere)
+
+    def _tell_what_does_not(self, ledger: RunLedger, pulled: Pulled, times: list[SignedTime]) -> None:
+        address, trust = self._remote.address(), Trust(self._store)
+        runners = {*pulled.cell_signers, *(each.runner for each in pulled.results)}
+        signers: dict[Role, set[str]] = {"runner": runners, "approver": {each.approver for each in pulled.results}}
+        for role, keys in signers.items():
+            for key in (key for key in sorted(keys) if not trust.trusts(PublicKey.parse(key), role)):
+                step = f"If that key is right, stop, run `artstore keys add --{role} '{key}'`, and start again."
+                _log.warning("%s holds work whose %s is not trusted here, so it is done again. %s", address, role, step)
+        if times and all(each.facts.environment != ledger.environment.digest for each in times):
+            _log.warning("The work at %s is from another device or other libraries, so it is done again.", address)
 
     def _push_progress(self, ledger: RunLedger) -> None:
         approved, attempts = ledger.approved, ledger.attempts

@@ -167,6 +167,8 @@ class Client:
         while more:
             page = self.call("list_objects_v2", **request)
             more, request["ContinuationToken"] = page.get("IsTruncated", False), page.get("NextContinuationToken")
+            if "IsTruncated" not in page or (more and not request["ContinuationToken"]):
+                raise self._not_s3()
             yield [self._file(each["Key"], each["Size"], each) for each in page.get("Contents", ())], more
 
     def list_files(self, prefix: str) -> list[RemoteFile]:
@@ -228,13 +230,19 @@ class Client:
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.parsers import ResponseParserError
 
         try:
             yield
+        except ResponseParserError:
+            raise self._not_s3() from None
         except ClientError as error:
             raise self._refused(error) from None
         except (BotoCoreError, ValueError) as error:  # the latter for an endpoint that is no URL
             raise self._failed(error) from None
+
+    def _not_s3(self) -> ArtstoreError:
+        return ArtstoreError(f"{self._server} does not answer as S3 does", hint="Check AWS_ENDPOINT_URL and any proxy.")
 
     def _refused(self, error: Any) -> ArtstoreError:
         status, code = _refusal(error)
@@ -297,4 +305,4 @@ def _without_secrets(text: str) -> str:
     for secret in secrets_in_environment():
         text = text.replace(secret.strip(), HIDDEN)
     text = re.sub(r"(?s)(?<=header value ).*", HIDDEN, text)
-    return re.sub(r"[^/\s]*@|\?\S+", "", text)[:400].rstrip(".: ")
+    return re.sub(r'[^/\s]*@|\?[^\s"]+', "", text)[:400].rstrip(".: ")

@@ -54,7 +54,7 @@ class S3Remote(PlainRemote):
 
     def head(self) -> str:
         """A prefix needs no making. A bucket does, and that is left to whoever pays for it."""
-        self._client.call("list_objects_v2", Prefix=f"{self._own}/", MaxKeys=1)
+        next(self._client.pages(f"{self._own}/mark"))
         return ""
 
     def create(self) -> str:

@@ -176,18 +176,18 @@ def test_a_download_that_breaks_off_asks_again_for_that_range_alone(minio, proxy
     assert sum(each.method == "GET" for each in proxy.requests) == 4
 
 
-def test_requests_grow_with_the_push_and_not_with_the_bucket(minio, proxy_to, store, monkeypatch):
+def test_requests_grow_with_the_push_and_not_with_the_bucket(bucket, proxy_to, store, monkeypatch):
     monkeypatch.setattr(client, "KEYS_A_PAGE", 20)
-    add_files(store, {f"{number}.txt": b"%d" % number for number in range(100)}, name="many")
-    for number in range(30):
+    add_files(store, {f"{number}.txt": b"%d" % number for number in range(50)}, name="many")
+    for number in range(6):
         add_files(store, {"file": b"only %d" % number}, name=f"name-{number}")
-    store.back_up(minio.address)
-    proxy = proxy_to(minio)
+    store.back_up(bucket.address)
+    proxy = proxy_to(bucket)
 
-    assert store.check_backup(minio.address, ["many"]).confirmed_files == 103
-    assert len(proxy.requests) <= 25
-    assert store.check_backup(minio.address)
-    assert len(Store("new").pull(minio.address).names) == 31
+    assert store.check_backup(bucket.address, ["many"]).confirmed_files == 53
+    assert len(proxy.requests) <= 20
+    assert store.check_backup(bucket.address)
+    assert len(Store("new").pull(bucket.address).names) == 7
 
 
 def test_a_bucket_that_anyone_can_read_is_public(minio, model):
@@ -250,6 +250,13 @@ def test_a_wrong_setting_names_its_fix_and_no_secret(minio, model, monkeypatch, 
     assert fix in error
     assert "hunter2" not in error
     assert SECRET_KEY not in error
+
+
+@pytest.mark.parametrize("page", [b"<html><br></html>", b"<html></html>"])
+def test_a_web_page_is_not_taken_for_an_empty_bucket(minio, proxy_to, page):
+    proxy_to(minio).on_answer = lambda request, body: page.ljust(len(body))
+
+    assert "does not answer as S3 does" in minio.run("pull", minio.address, code=1)
 
 
 def test_a_missing_extra_names_its_install_command(minio, model, monkeypatch):

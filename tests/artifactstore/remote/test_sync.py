@@ -211,6 +211,33 @@ def test_chunks_that_could_not_be_pushed_are_counted_when_a_run_fails(folder, la
     assert f"2 finished chunks and the latest time used are not pushed to {folder.address}: The disk" in said.text
 
 
+def test_what_the_remote_lost_during_a_run_is_pushed_again_at_its_end(folder, lab, monkeypatch):
+    finish = sync.Sync._finish
+
+    def lose_and_finish(self):
+        self._catch_up()
+        shutil.rmtree(folder.folder)
+        finish(self)
+
+    monkeypatch.setattr(sync.Sync, "_finish", lose_and_finish)
+    half_done(lab, folder)
+
+    assert Store("reader").pull(folder.address).downloaded_files == 2
+
+
+def test_work_from_other_libraries_is_done_again_and_that_is_said(folder, lab, monkeypatch, said):
+    document = half_done(lab, folder)
+    next_machine(lab, monkeypatch, trusting=True)
+    monkeypatch.setattr("artifactstore.runs.environment.versions", lambda libraries: {"python": "4"})
+    monkeypatch.setattr("artifactstore.runs.supervisor.GuardianPool.start", stop_here)
+
+    with pytest.raises(StoppedError):
+        lab.store.eval(document, sync=folder.address)
+
+    assert "the run has 0 of 4 chunks, and" in said.text
+    assert "other libraries" in said.text
+
+
 def test_a_worker_that_is_told_to_stop_pushes_first(folder, lab):
     document = lab.approved(params={"trouble": "hang", "trouble_model": "candidate"})
     worker = lab.start("eval", "spec.json", "--sync", folder.address)
