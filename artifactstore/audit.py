@@ -73,6 +73,7 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     attempts: tuple[AttemptSummary, ...]
     inputs: list[Input]
     caveats: tuple[Caveat, ...] = ()
+    finished: str | None = None  # when the result was sealed
     steps: list[Step]
 
     def __bool__(self) -> bool:
@@ -141,6 +142,7 @@ def audit(store: Volume, ref: str, trust: Collection[PublicKey] = ()) -> Audit:
         attempts=facts.attempts if facts else (),
         inputs=inputs or [],
         caveats=caveats,
+        finished=signed.provenance.run_details.metadata.finished_on if signed else None,
         steps=list(steps.values()),
     )
 

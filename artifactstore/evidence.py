@@ -10,7 +10,7 @@ from artifactstore.listing import Line, all_outcomes, artifacts_of
 from artifactstore.models.lineage import weight_blobs
 from artifactstore.results.find import SealedResult
 from artifactstore.results.gate import met_by
-from artifactstore.specs.history import last_prepared
+from artifactstore.specs.history import model_sources
 from artifactstore.store import records
 from artifactstore.store.artifacts import Artifact, find_artifact
 from artifactstore.store.refs import every_version, is_every_version, resolve
@@ -44,8 +44,8 @@ def require_met_for(store: Volume, sealed: SealedResult, artifact: Artifact, ref
     if not result.gate:
         raise BadInputError(f"The {label} has no gate, so it is no reason for a name", "Tag without --because.")
     sealed.require_gate_met()
-    spec, prepared = load_spec(store, result.spec).spec, last_prepared(store, result.spec)
-    sources, passed = prepared.circumstances.models if prepared else {}, met_by(spec, result)
+    spec, sources = load_spec(store, result.spec).spec, model_sources(store, result.spec)
+    passed = met_by(spec, result)
     same = [each for each in spec.models if any(_holds(store, artifact, own) for own in artifacts_of(each, sources))]
     if any(each.name in passed and _is_as_stored(each) for each in same):
         return

@@ -23,7 +23,7 @@ from artifactstore.machine import cores
 from artifactstore.results.find import read_result, untrusted_seal
 from artifactstore.results.gate import met_by
 from artifactstore.results.pulled import adopt_result, read_provenance
-from artifactstore.specs.history import last_prepared
+from artifactstore.specs.history import last_prepared, model_sources
 from artifactstore.store import records
 from artifactstore.store.artifacts import digests_in, load_artifact, manifest_name
 from artifactstore.store.blobs import blob_name
@@ -193,9 +193,7 @@ def _read(store: Volume, digest: Digest) -> Outcome:
     artifact = load_artifact(store, signed.result)
     if (result := read_result(artifact)).spec != digest:
         raise untrusted_seal(digest)
-    sources = {}
-    with records.passing_over():
-        sources = prepared.circumstances.models if (prepared := last_prepared(store, digest)) else {}
+    sources = model_sources(store, digest)
     date = signed.provenance.run_details.metadata.finished_on
     read = (paths.seal, paths.spec, manifest_name(artifact.digest), blob_name(artifact.entry(RESULT_FILE).digest))
     return Outcome(

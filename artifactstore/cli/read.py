@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from artifactstore import leaders
 from artifactstore.breakdowns import BreakdownTable, breakdown_tables
 from artifactstore.cli.app import App, complete_ref, complete_spec, pass_app
 from artifactstore.cli.render import page_width, paragraph, table
 from artifactstore.cli.result_lines import as_csv, as_table
 from artifactstore.text import count, number
 from manifests.digest import short
-from manifests.result import CellResult, Comparison, with_caveats
+from manifests.result import CellResult, Comparison, Ranking, Result, with_caveats
 
 if TYPE_CHECKING:
     from artifactstore.api import Audit, SealedResult
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 DEFAULT_PAGE = Path("report.html")
 
 MOST_SIDE_BY_SIDE = 4
+MOST_IN_WORDS = 3  # candidates; more get a line each
+MOST_ON_A_SCREEN = 12  # comparisons
 FEWEST_COLUMNS = 4
 MOST_BREAKDOWN_COLUMNS = 8
 
@@ -53,15 +56,21 @@ def show_result(app: App, sealed: "SealedResult") -> None:
 def _result_lines(sealed: "SealedResult") -> Iterator[str]:
     result = sealed.result
     yield f"Result {short(sealed.artifact.digest)} of spec {short(result.spec)} ({result.evaluator})"
+    yield from (leads := [line for lead in leaders.leads(result) for line in ("", *paragraph(lead))])
+    long_rankings = {each.slice: each for each in result.rankings if len(each.places) > MOST_IN_WORDS}
     for name in dict.fromkeys(cell.slice for cell in result.cells):
         yield ""
         yield from _metrics(name, [cell for cell in result.cells if cell.slice == name and cell.status == "complete"])
+        if ranking := long_rankings.get(name):
+            yield ""
+            yield from _ranking(result, ranking)
         for comparison in result.comparisons:
-            if comparison.slice == name:
+            if comparison.slice == name and (not ranking or comparison.candidate in ranking.unranked):
                 yield ""
                 yield from _verdict(comparison)
         for each in breakdown_tables(result, name):
             yield from _breakdown(each)
+    yield from leads if len(result.comparisons) > MOST_ON_A_SCREEN else ()  # they have scrolled away
     if remarks := list(_remarks(sealed)):
         yield ""
         yield from (line for remark in remarks for line in paragraph(remark))
@@ -85,6 +94,19 @@ def _metrics(slice_name: str, cells: Sequence[CellResult]) -> list[str]:
 
 def _fits(lines: Sequence[str]) -> bool:
     return max(map(len, lines)) <= page_width()
+
+
+def _ranking(result: Result, ranking: Ranking) -> Iterator[str]:
+    comparisons = leaders.comparisons_of(result, ranking)
+    header = ["candidate", ranking.metric, "95% interval", f"against {comparisons[0].baseline}", "against the best"]
+    rows = []
+    for place, each in zip(ranking.places, comparisons, strict=True):
+        estimate = each.estimates[ranking.metric]
+        figures = number(estimate.value), " to ".join(map(number, estimate.ci95 or ())) or "-"
+        standings = leaders.against_baseline(ranking, estimate), leaders.standing(ranking, place)
+        rows.append([leaders.with_step(result, place.model), *figures, *standings])
+    yield from table(header, rows, right=header[1:3])
+    yield from paragraph(f"{comparisons[0].basis or ''} {leaders.METHOD}".lstrip())
 
 
 def _verdict(comparison: Comparison) -> Iterator[str]:

@@ -53,7 +53,7 @@ def _row(line: "Line") -> tuple[str, ...]:
 def _model(name: str, source: str | None, *remarks: str) -> str:
     """With its source, unless its name says as much."""
     source = (source or name).removeprefix("store:")
-    known = [*([] if name.endswith(source.replace("@", ".")) else [source]), *remarks]
+    known = [*([] if name.endswith((source, source.replace("@", "."))) else [source]), *remarks]
     return f"{name} ({', '.join(known)})" if known else name
 
 

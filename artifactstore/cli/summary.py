@@ -33,13 +33,17 @@ def gate_words(gate: str | None) -> str:
     return gate.upper() if gate in ("not met", "unchecked") else gate or "-"
 
 
-def training(facts: Mapping[str, Any]) -> list[str]:
-    return [f"{word} {number(facts[fact])}" for fact, word in _OF_TRAINING.items() if fact in facts]
+def training(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """The run is left out where a name says as much."""
+    shown = {fact: facts[fact] for fact in _OF_TRAINING if fact in facts}
+    if any(name.partition("@")[0] == shown.get("run") for name in names):
+        del shown["run"]
+    return [f"{_OF_TRAINING[fact]} {number(value)}" for fact, value in shown.items()]
 
 
 def gist(summary: dict[str, Any]) -> str:
     """The few facts that tell an artifact from its neighbours."""
-    parts = training(summary)
+    parts = training(summary, summary["names"])
     parts += [str(summary[fact]) for fact in ("architecture", "method") if summary.get(fact)]
     parts += [f"rank {summary['rank']}"] if "rank" in summary else []
     parts += [count(summary[fact], noun) for fact, noun in _COUNTED.items() if isinstance(summary.get(fact), int)]

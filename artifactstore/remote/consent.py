@@ -118,8 +118,8 @@ def _held_by_spec(store: Volume, spec: Spec) -> Iterator[str]:
     for name, value in spec.params.items():
         if any(map(is_path, strings_in(value))):
             yield f"a local path, in the parameter `{name}`"
-    if any(map(has_path, strings_in(msgspec.to_builtins([spec.notes, spec.caveats, spec.models])))):
-        yield "a local path, in its spec's notes or in a model's loader"
+    if any(map(has_path, strings_in(msgspec.to_builtins([spec.title, spec.notes, spec.caveats, spec.models])))):
+        yield "a local path, in its spec's title or notes, or in a model's loader"
     for model in spec.models:
         if not all(map(is_usual_name, _PARENT.findall(model.description))):
             yield f"the name of a data file, in the description of {model.name}"

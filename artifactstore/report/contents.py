@@ -4,16 +4,18 @@ First come its title, the verdict and what a reader must know before trusting ei
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from artifactstore import leaders
 from artifactstore.audit import Audit
 from artifactstore.breakdowns import breakdown_tables
 from artifactstore.caveats import caveats_of
+from artifactstore.report.known_as import KnownAs
 from artifactstore.slices.prior_use import held_out_finding
-from artifactstore.text import count, number, shorten
+from artifactstore.text import count, day, number, shorten
 from manifests.digest import short
-from manifests.result import CellResult, Comparison, Estimate, GateCheck, Result, with_caveats
+from manifests.result import CellResult, Comparison, Estimate, GateCheck, Ranking, Result, with_caveats
 from manifests.spec import Model, Spec
 
 MOST_VERDICTS = 3  # more are summed up
@@ -26,25 +28,48 @@ _SMALLEST_P = 1e-12  # no test's approximation holds further out
 
 
 def title(spec: Spec, result: Result) -> str:
+    return spec.title or _subject(spec, result)
+
+
+def _subject(spec: Spec, result: Result) -> str:
     if result.comparisons:
         candidates = _some([each.candidate for each in result.comparisons], "candidate")
         return f"{candidates} against {_some([each.baseline for each in result.comparisons], 'baseline')}"
     return _some([model.name for model in spec.models], "model") or _some(_slice_names(spec), "slice")
 
 
-def subtitle(spec: Spec) -> str:
+def subtitle(spec: Spec, result: Result, audit: Audit) -> str:
     rows = count(sum(bound.rows for bound in spec.slices), "row")
-    return f"{spec.evaluator.name} on {_some(_slice_names(spec), 'slice')}, {rows}"
+    work = f"{spec.evaluator.name} on {_some(_slice_names(spec), 'slice')}, {rows}"
+    return " · ".join(
+        filter(None, [audit.finished and day(audit.finished), spec.title and _subject(spec, result), work])
+    )
+
+
+def names(spec: Spec, result: Result, known: KnownAs) -> str:
+    """What the user calls the models and the data that the top of the report speaks of."""
+    foremost = {spec.baseline, *(each.best for each in result.rankings[:MOST_VERDICTS])}
+    models = [
+        (name, text) for name, text in known.models.items() if name in foremost or len(spec.models) <= MOST_SIDE_BY_SIDE
+    ]
+    return "; ".join(f"{name} is {text}" for name, text in [*models, *list(known.slices.items())[:MOST_VERDICTS]])
 
 
 def verdicts(result: Result) -> list[str]:
-    comparisons = result.comparisons
-    if not comparisons:
+    if not result.comparisons:
         return ["No comparison was made, so the metrics stand alone."]
+    return [*leaders.leads(result), *_against_baseline(result)]
+
+
+def _against_baseline(result: Result) -> list[str]:
+    """What the rankings have not said."""
+    comparisons = result.comparisons
     if len(comparisons) > MOST_VERDICTS:
         return [_summed_up(metric, members) for metric, members in by_metric(comparisons).items()]
     one_slice = len({each.slice for each in comparisons}) == 1
-    return [in_words(each) if one_slice else f"On {each.slice}: {in_words(each)}" for each in comparisons]
+    best = {(each.best, each.slice) for each in result.rankings}
+    others = (each for each in comparisons if (each.candidate, each.slice) not in best)
+    return [in_words(each) if one_slice else f"On {each.slice}: {in_words(each)}" for each in others]
 
 
 def in_words(comparison: Comparison) -> str:
@@ -125,12 +150,19 @@ class Table:
         return sum(max(map(len, column)) + 2 for column in zip(self.header, *self.rows, strict=True)) > _HALF_A_PAGE
 
 
+def rankings(result: Result) -> list[Table]:
+    return [_ranking(result, each) for each in result.rankings]
+
+
 def differences(result: Result) -> list[Table]:
+    """Of many, only those whose headline no ranking's table gives."""
     if len(result.comparisons) <= MOST_IN_FULL:
         return [_in_full(each) for each in result.comparisons]
+    ranked = {(place.model, each.slice, each.metric) for each in result.rankings for place in each.places}
     groups: dict[tuple[str, str, str], list[Comparison]] = {}
     for each in result.comparisons:
-        groups.setdefault((each.baseline, each.slice, each.metric), []).append(each)
+        if (each.candidate, each.slice, each.metric) not in ranked:
+            groups.setdefault((each.baseline, each.slice, each.metric), []).append(each)
     return [
         replace(
             _estimates(f"Against {baseline} on {name}", {each.candidate: each.headline for each in own}, metric),
@@ -153,22 +185,32 @@ def metrics(result: Result) -> list[Table]:
     return [_metrics(name, [cell for cell in complete if cell.slice == name]) for name in slices]
 
 
-def what_was_run(spec: Spec) -> list[Table]:
-    models = [
-        [model.name, _description(model, spec), f"{model.parameters:,}", _weights(model)] for model in spec.models
-    ]
+def what_was_run(spec: Spec, known: KnownAs) -> list[Table]:
+    rows = [[model.name, _description(model, spec), f"{model.parameters:,}", _weights(model)] for model in spec.models]
+    models = Table("Models", ["name", "kind", "parameters", "digest"], rows, range(2, 3))
+    slices = Table(
+        "Slices", ["name", "rows", "held out", "digest"], list(_slice_rows(spec)), range(1, 2), _left_out(spec)
+    )
     parameters = [
         [name, shorten(json.dumps(value, ensure_ascii=False), _LONGEST_PARAMETER)]
         for name, value in spec.params.items()
     ]
     evidence = [[name, short(digest)] for name, digest in spec.evidence.items()]
     tables = [
-        Table("Models", ["name", "kind", "parameters", "digest"], models, range(2, 3)),
-        Table("Slices", ["name", "rows", "held out", "digest"], list(_slice_rows(spec)), range(1, 2), _left_out(spec)),
+        _with_names(models, known.models),
+        _with_names(slices, known.slices),
         Table("Parameters", ["name", "value"], parameters),
         Table("Evidence", ["name", "digest"], evidence),
     ]
     return [table for table in tables if table.rows]
+
+
+def _with_names(table: Table, known: Mapping[str, str]) -> Table:
+    if not known:
+        return table
+    header, *rows = ([name, known.get(name, ""), *rest] for name, *rest in (table.header, *table.rows))
+    header[1] = "known as"
+    return replace(table, header=header, rows=rows, numbers=range(table.numbers.start + 1, table.numbers.stop + 1))
 
 
 def signed(value: float | None) -> str:
@@ -179,6 +221,25 @@ def _bases(comparisons: Sequence[Comparison]) -> str:
     if len(bases := {each.basis or "" for each in comparisons}) == 1:
         return bases.pop()
     return " ".join(f"{each.candidate}: {each.basis}" for each in comparisons if each.basis)
+
+
+def _ranking(result: Result, ranking: Ranking) -> Table:
+    comparisons = leaders.comparisons_of(result, ranking)
+    estimates = {each.candidate: each.estimates[ranking.metric] for each in comparisons}
+    table = _estimates(f"Ranking on {ranking.slice}, against {comparisons[0].baseline}", estimates, ranking.metric)
+    steps = ["step"] if result.steps.keys() & estimates else []
+    header = [table.header[0], *steps, *table.header[1:], "less the best's", "its interval", "standing"]
+    rows = [
+        [
+            name,
+            *(number(result.steps.get(name)) for _ in steps),
+            *figures,
+            *_figures(Estimate(place.gap, place.gap_ci95), "delta"),
+            leaders.standing(ranking, place),
+        ]
+        for (name, *figures), place in zip(table.rows, ranking.places, strict=True)
+    ]
+    return Table(table.caption, header, rows, range(1, len(header) - 1), f"{_bases(comparisons)} {leaders.METHOD}")
 
 
 def _in_full(comparison: Comparison) -> Table:
@@ -232,7 +293,8 @@ def _metric(cell: CellResult, name: str) -> str:
 
 def _description(model: Model, spec: Spec) -> str:
     worth_saying = len(spec.models) > 1 and model.name == spec.baseline != "baseline"
-    return model.description + (" (the baseline)" if worth_saying else "")
+    step = "" if model.step is None else f"step {model.step:,}; "
+    return step + model.description + (" (the baseline)" if worth_saying else "")
 
 
 def _weights(model: Model) -> str:

@@ -24,8 +24,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from artifactstore.report.contents import by_metric
-from artifactstore.text import printable, shorten
-from manifests.result import Comparison, HeatMap, Histogram, Lines, Result
+from artifactstore.text import listed, printable, shorten
+from manifests.result import AnyView, Comparison, GateCheck, HeatMap, Histogram, Lines, Result
 from manifests.spec import Spec
 
 HALF, FULL = 4.5, 9.2  # widths in inches
@@ -110,10 +110,10 @@ def styled() -> Iterator[None]:
         yield
 
 
-def draw_views(spec: Spec, result: Result) -> Iterator[Picture]:
-    series = dict.fromkeys(name for view in result.views if isinstance(view, Lines | Histogram) for name in view.series)
+def draw_views(spec: Spec, views: Sequence[AnyView]) -> Iterator[Picture]:
+    series = dict.fromkeys(name for view in views if isinstance(view, Lines | Histogram) for name in view.series)
     order = [*dict.fromkeys(model.name for model in spec.models if model.name in series) | series]
-    for view in result.views:
+    for view in views:
         match view:
             case Lines():
                 yield _draw_lines(view, order)
@@ -123,15 +123,15 @@ def draw_views(spec: Spec, result: Result) -> Iterator[Picture]:
                 yield _draw_heat_map(view)
 
 
-def _new_axes(width: float, height: float) -> Axes:
+def new_axes(width: float, height: float) -> Axes:
     return Figure((width, height), layout="constrained").add_subplot()
 
 
-def _label(text: str, most: int = 28) -> str:
+def label_of(text: str, most: int = 28) -> str:
     return shorten(printable(text), most).replace("\ufffe", "\ufffd").replace("\uffff", "\ufffd")  # XML forbids both
 
 
-def _picture(axes: Axes, title: str, description: str, note: str = "") -> Picture:
+def picture_of(axes: Axes, title: str, description: str, note: str = "") -> Picture:
     figure, out = axes.get_figure(), io.StringIO()
     assert isinstance(figure, Figure)
     figure.savefig(out, format="svg", dpi=144, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -145,47 +145,68 @@ def _picture(axes: Axes, title: str, description: str, note: str = "") -> Pictur
 # Intervals
 
 
-def draw_intervals(result: Result) -> Iterator[Picture]:
-    """The headline estimates, each as a point with its 95% interval, against zero and the gate's limits."""
-    for metric, comparisons in by_metric(result.comparisons).items():
-        checks = [check for check in result.gate if check.rule.partition("_")[2] == metric]
-        apart = len(comparisons) > MOST_TOGETHER or any(check.slice for check in checks)
+def draw_intervals(result: Result, on_curves: Collection[tuple[str, str]] = ()) -> Iterator[Picture]:
+    """The headline estimates, each as a point with its 95% interval, against zero and the gate's limits.
+
+    A slice needs no such figure if all its candidates are `on_curves`.
+    """
+    needed = {each.slice for each in result.comparisons if (each.candidate, each.slice) not in on_curves}
+    for metric, comparisons in by_metric([each for each in result.comparisons if each.slice in needed]).items():
+        apart = len(comparisons) > MOST_TOGETHER or any(check.slice for check in _checks(result, metric))
         groups: dict[str, list[Comparison]] = {}
         for each in comparisons:
-            if each.headline.value is not None:
-                groups.setdefault(each.slice if apart else "", []).append(each)
+            groups.setdefault(each.slice if apart else "", []).append(each)
         for name, group in groups.items():
-            yield _draw_group(metric, group, [check.limit for check in checks if check.slice in (None, name)])
+            if any(each.headline.value is not None for each in group):
+                yield _draw_group(metric, group, limits_of(result, metric, name))
+
+
+def limits_of(result: Result, metric: str, slice_name: str) -> list[float]:
+    return [check.limit for check in _checks(result, metric) if check.slice in (None, slice_name)]
+
+
+def _checks(result: Result, metric: str) -> list[GateCheck]:
+    return [check for check in result.gate if check.rule.partition("_")[2] == metric]
+
+
+def name_rows(axes: Axes, names: Sequence[str], x_label: str) -> None:
+    """For a figure with an interval on each row."""
+    axes.set_yticks(range(len(names)), names, color=INK, fontsize=8 if len(names) > MOST_TOGETHER else 9)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.set_xlabel(label_of(x_label, 40))
+    axes.locator_params("x", nbins=4)
+    axes.tick_params("y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
 
 
 def _draw_group(metric: str, comparisons: Sequence[Comparison], limits: Sequence[float]) -> Picture:
     one_slice = len({each.slice for each in comparisons}) == 1
+    undefined = [f"{each.candidate} on {each.slice}" for each in comparisons if each.headline.value is None]
+    comparisons = [each for each in comparisons if each.headline.value is not None]
     if one_slice:
         comparisons = sorted(comparisons, key=lambda each: each.headline.value or 0)
     names = [_interval_name(each, with_slice=not one_slice) for each in comparisons]
     pitch = 0.16 if len(names) > MOST_TOGETHER else 0.42 if any("\n" in name for name in names) else 0.28
-    axes = _new_axes(HALF, 0.8 + pitch * max(len(comparisons), 2))
+    axes = new_axes(HALF, 0.8 + pitch * max(len(comparisons), 2))
     _plot_intervals(axes, comparisons)
     if 0 not in limits:
         axes.axvline(0, color=INK, linewidth=0.8)
     for limit in limits:
         axes.axvline(limit, color=COLOURS[1], linewidth=1.6, linestyle="--")
-    axes.set_yticks(range(len(names)), names, color=INK, fontsize=8 if len(names) > MOST_TOGETHER else 9)
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.set_xlabel(_label(metric, 40))
-    axes.locator_params("x", nbins=4)
-    axes.tick_params("y", length=0)
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
+    name_rows(axes, names, metric)
     note = "Bars are 95% intervals."
     note += " A hollow point could be chance." if any(map(_could_be_chance, comparisons)) else ""
     note += " The dashed line is the gate's limit." if limits else ""
+    note += f" Not drawn, having no value: {listed(undefined)}." if undefined else ""
     title = f"{metric} on {comparisons[0].slice}" if one_slice else metric
-    return _picture(axes, title, f"Each candidate's {metric} with its interval; the tables give the same figures", note)
+    return picture_of(
+        axes, title, f"Each candidate's {metric} with its interval; the tables give the same figures", note
+    )
 
 
 def _interval_name(comparison: Comparison, *, with_slice: bool) -> str:
-    candidate, place = _label(comparison.candidate), f"on {_label(comparison.slice)}"
+    candidate, place = label_of(comparison.candidate), f"on {label_of(comparison.slice)}"
     separator = " " if len(candidate + place) <= _LONGEST_LINE else "\n"
     return candidate + separator + place if with_slice else candidate
 
@@ -208,7 +229,7 @@ def _could_be_chance(comparison: Comparison) -> bool:
 
 def _draw_lines(view: Lines, order: Sequence[str]) -> Picture:
     """`order` has the series of all the report's figures."""
-    axes, drawn = _series_axes(view.series), []
+    axes, drawn = series_axes(view.series), []
     for number, values in zip(_styles(view.series, order), view.series.values(), strict=True):
         drawn += axes.plot(
             view.x,
@@ -227,12 +248,12 @@ def _draw_lines(view: Lines, order: Sequence[str]) -> Picture:
         x_label += " (log scale)"
     elif all(float(x).is_integer() for x in view.x):
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-    _label_series(axes, x_label, view.y_label, drawn, view.series)
-    return _picture(axes, view.title, f"Lines of {view.y_label} by {view.x_label}, for {', '.join(view.series)}")
+    label_series(axes, x_label, view.y_label, drawn, view.series)
+    return picture_of(axes, view.title, f"Lines of {view.y_label} by {view.x_label}, for {', '.join(view.series)}")
 
 
 def _draw_histogram(view: Histogram, order: Sequence[str]) -> Picture:
-    axes, drawn = _series_axes(view.series), []
+    axes, drawn = series_axes(view.series), []
     for number, counts in zip(_styles(view.series, order), view.series.values(), strict=True):
         colour, dashes = COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES) if len(view.series) > 1 else 0]
         axes.stairs(counts, view.edges, fill=True, color=colour, alpha=0.3 / len(view.series), linewidth=0)
@@ -249,30 +270,30 @@ def _draw_histogram(view: Histogram, order: Sequence[str]) -> Picture:
         axes.locator_params("y", integer=True)
     axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
     axes.locator_params("x", nbins=6)
-    _label_series(axes, view.x_label, "count (log scale)" if steep else "count", drawn, view.series)
-    return _picture(axes, view.title, f"A histogram of {view.x_label}, for {', '.join(view.series)}")
+    label_series(axes, view.x_label, "count (log scale)" if steep else "count", drawn, view.series)
+    return picture_of(axes, view.title, f"A histogram of {view.x_label}, for {', '.join(view.series)}")
 
 
 def _styles(names: Collection[str], order: Sequence[str]) -> Sequence[int]:
     return [order.index(name) for name in names] if len(order) <= len(COLOURS) else range(len(names))
 
 
-def _series_axes(names: Collection[str]) -> Axes:
-    return _new_axes(HALF, _HEIGHT + _LEGEND_LINE * -(-len(names) // _legend_columns(names)))
+def series_axes(names: Collection[str], extra_height: float = 0) -> Axes:
+    return new_axes(HALF, _HEIGHT + extra_height + _LEGEND_LINE * -(-len(names) // _legend_columns(names)))
 
 
 def _legend_columns(names: Collection[str]) -> int:
     return max(1, 54 // (max(map(len, names), default=0) + 6))
 
 
-def _label_series(axes: Axes, x_label: str, y_label: str, drawn: Sequence[Artist], names: Collection[str]) -> None:
-    axes.set_xlabel(textwrap.fill(_label(x_label, 140), 56))
-    axes.set_ylabel(textwrap.fill(_label(y_label, 80), 30))
+def label_series(axes: Axes, x_label: str, y_label: str, drawn: Sequence[Artist], names: Collection[str]) -> None:
+    axes.set_xlabel(textwrap.fill(label_of(x_label, 140), 56))
+    axes.set_ylabel(textwrap.fill(label_of(y_label, 80), 30))
     axes.grid(axis="y")
     if drawn:
         legend = axes.figure.legend(drawn, ["x"] * len(drawn), loc="outside upper left", ncols=_legend_columns(names))
         for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set_text(_label(name, 50))  # given as a label, a name that starts with _ would be skipped
+            text.set_text(label_of(name, 50))  # given as a label, a name that starts with _ would be skipped
 
 
 def _is_geometric(x: Sequence[float]) -> bool:
@@ -285,7 +306,7 @@ def _is_geometric(x: Sequence[float]) -> bool:
 
 def _draw_heat_map(view: HeatMap) -> Picture:
     values = np.array(view.values, float).reshape(len(view.rows), len(view.columns))
-    rows, columns = [_label(name) for name in view.rows], [_label(name) for name in view.columns]
+    rows, columns = [label_of(name) for name in view.rows], [label_of(name) for name in view.columns]
     numbered = len(columns) <= MOST_NUMBERED_COLUMNS and len(rows) <= MOST_LABELS
     axes = _grid_axes(rows, columns)
     colours, scale = _colour_scale(values)
@@ -293,12 +314,13 @@ def _draw_heat_map(view: HeatMap) -> Picture:
     bar = axes.figure.colorbar(
         mesh, location="bottom", fraction=0.16 / _height(axes), aspect=30, pad=0.12 / _height(axes)
     )
-    bar.set_label(_label(view.label, 50))
+    bar.set_label(label_of(view.label, 50))
     bar.ax.locator_params(nbins=4)
     bar.outline.set_visible(False)
     dark = mesh.to_rgba(np.nan_to_num(values))[..., :3] @ _LUMA < 0.52
     note = _number_cells(axes, values, dark) if numbered else _mark_cells(axes, values, dark)
-    return _picture(axes, view.title, f"A heat map of {view.label}, {len(rows)} rows by {len(columns)} columns", note)
+    note += " All are drawn, though not all are labelled." if max(len(rows), len(columns)) > MOST_LABELS else ""
+    return picture_of(axes, view.title, f"A heat map of {view.label}, {len(rows)} rows by {len(columns)} columns", note)
 
 
 def _grid_axes(rows: Sequence[str], columns: Sequence[str]) -> Axes:
@@ -307,7 +329,7 @@ def _grid_axes(rows: Sequence[str], columns: Sequence[str]) -> Axes:
     header = _CHARACTER_WIDTH * max(map(len, columns), default=0)
     upright = header * min(len(columns), MOST_LABELS) > 0.9 * (width - margin)
     pitch = 0.3 if len(rows) <= 12 else 0.17
-    axes = _new_axes(width, pitch * min(len(rows), MOST_LABELS) + (header if upright else 0.2) + 0.9)
+    axes = new_axes(width, pitch * min(len(rows), MOST_LABELS) + (header if upright else 0.2) + 0.9)
     for axis, names in ((axes.xaxis, columns), (axes.yaxis, rows)):
         step = max(1, -(-len(names) // MOST_LABELS))
         axis.set_ticks(np.arange(len(names))[::step] + 0.5, names[::step], color=INK, fontsize=8)

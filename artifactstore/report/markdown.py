@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from artifactstore.audit import Audit
 from artifactstore.report import contents
+from artifactstore.report.known_as import KnownAs
 from artifactstore.text import printable
 from manifests.result import Result
 from manifests.spec import Spec
@@ -17,14 +18,16 @@ _MARKUP = re.compile(r"[\\`*_\[\]>|$&~@#]|<\S|:\S|www\.", re.IGNORECASE)
 _BLOCK_START = re.compile(r"\A(\d+(?=[.)](?: |$))|(?=[-+=]))")
 
 
-def markdown_of(spec: Spec, result: Result, audit: Audit) -> str:
-    return "\n\n".join(_blocks(spec, result, audit)) + "\n"
+def markdown_of(spec: Spec, result: Result, audit: Audit, known: KnownAs) -> str:
+    return "\n\n".join(_blocks(spec, result, audit, known)) + "\n"
 
 
-def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
+def _blocks(spec: Spec, result: Result, audit: Audit, known: KnownAs) -> Iterator[str]:
     yield from findings_of(spec, result)
+    if names := contents.names(spec, result, known):
+        yield f"Here, {_inline(names)}."
     yield (
-        f"{_paragraph(contents.subtitle(spec))}. {contents.qualified('Audit passed', spec, result)}: "
+        f"{_paragraph(contents.subtitle(spec, result, audit))}. {contents.qualified('Audit passed', spec, result)}: "
         f"the run was {contents.audit_outcome(audit)}. Spec `{audit.spec}`, result `{audit.result}`."
     )
 
@@ -38,7 +41,12 @@ def findings_of(spec: Spec, result: Result) -> Iterator[str]:
         yield f"**{outcome}:** {_inline(contents.gate_rule(check))}"
     for remark, label in contents.remarks(spec, result).items():
         yield _paragraph(remark) if label == "Note" else f"**{label}:** {_inline(remark)}"
-    for table in (*contents.differences(result), *contents.metrics(result), *contents.breakdowns(result)):
+    for table in (
+        *contents.rankings(result),
+        *contents.differences(result),
+        *contents.metrics(result),
+        *contents.breakdowns(result),
+    ):
         yield f"**{_inline(table.caption)}**"
         rule = ["--:" if column in table.numbers else ":--" for column in range(len(table.header))]
         yield "\n".join([_line(table.header), f"| {' | '.join(rule)} |", *map(_line, table.rows)])

@@ -6,13 +6,14 @@ that began as a report is as safe as any other file.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from artifactstore.audit import Audit
 from artifactstore.outputs import is_unedited, write_marked
 from artifactstore.report.excerpts import Excerpt, read_excerpts
+from artifactstore.report.known_as import KnownAs, known_as
 from artifactstore.report.markdown import markdown_of
 from artifactstore.report.notebook import framed
 from artifactstore.report.withheld import shown_audit, shown_result, shown_spec
@@ -38,6 +39,7 @@ class Report:
     audit: Audit
     excerpts: Mapping[tuple[str, int], Excerpt] | None  # by slice and row; None when labels are left out
     artifact: Artifact
+    known: KnownAs = field(default_factory=KnownAs)
 
     @property
     def rows(self) -> "pa.Table":
@@ -50,11 +52,11 @@ class Report:
         """A whole page, which loads nothing and runs nothing."""
         from artifactstore.report.page import page_of
 
-        return page_of(self.spec, self.result, self.audit, self.excerpts)
+        return page_of(self.spec, self.result, self.audit, self.excerpts, self.known)
 
     def markdown(self) -> str:
         """Tables for a pull request or a model card. They never quote a row."""
-        return markdown_of(self.spec, self.result, self.audit)
+        return markdown_of(self.spec, self.result, self.audit, self.known)
 
     def save(self, file: Path | str, *, markdown: bool = False) -> bool:
         """Write the page, or the tables if asked or if the name ends in `.md`. True if the file quotes rows."""
@@ -67,12 +69,13 @@ def make_report(store: Volume, audit: Audit, *, text: bool | None) -> Report:
     """`text` quotes rows if true, and hides their labels if false. Otherwise labels show only if they are names."""
     audit.require_passed()
     assert audit.result
-    spec, artifact = load_spec(store, audit.spec).spec, load_artifact(store, audit.result)
-    sealed = read_result(artifact)
+    document, artifact = load_spec(store, audit.spec), load_artifact(store, audit.result)
+    spec, sealed = document.spec, read_result(artifact)
     labels = not has_private_labels(store, spec, sealed, artifact) if text is None else text
     result = shown_result(store, spec, sealed, labels=labels)
     excerpts = read_excerpts(store, spec, result, artifact, quote=bool(text)) if labels else None
-    return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts, artifact)
+    known = known_as(store, document, files_too=bool(text))
+    return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts, artifact, known)
 
 
 def require_replaceable(file: Path) -> None:

@@ -23,7 +23,7 @@ _TOO_COMMON = re.compile(r"\d{1,3}|.", re.DOTALL)  # to be looked for within a s
 
 
 def shown_spec(spec: Spec) -> Spec:
-    words = {name: with_strings(getattr(spec, name), without_paths) for name in ("params", "notes", "caveats")}
+    words = {name: with_strings(getattr(spec, name), without_paths) for name in ("params", "notes", "caveats", "title")}
     models = tuple(replace(each, description=_without_parents(each.description)) for each in spec.models)
     return replace(spec, models=models, **words)
 

@@ -19,7 +19,7 @@ from artifactstore.text import timestamp
 from manifests.codec import fingerprint
 from manifests.digest import PREFIX, Digest, digest_of, short, to_hex
 from manifests.errors import NotApprovedError
-from manifests.run import Circumstances, Prepared
+from manifests.run import Circumstances, ModelSource, Prepared
 from manifests.spec import SpecDocument
 
 MOST_SHOWN = 12
@@ -55,6 +55,13 @@ def record_without_file(store: Volume, document: SpecDocument, circumstances: Ci
 def last_prepared(store: Volume, spec: Digest) -> Prepared | None:
     """None for a spec that was only pulled."""
     return max(marks(store, spec), key=lambda mark: (mark.date or "", mark.number), default=None)
+
+
+def model_sources(store: Volume, spec: Digest) -> dict[str, ModelSource]:
+    """Where each model was read from, as far as this store knows."""
+    with records.passing_over():
+        return prepared.circumstances.models if (prepared := last_prepared(store, spec)) else {}
+    return {}
 
 
 def spec_file_of(recipe: Path) -> Path:

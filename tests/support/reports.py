@@ -71,6 +71,7 @@ def scored_report(store, rows, models=("baseline", "candidate"), slices=("s",), 
         notes=summary.notes,
         views=summary.views,
         contains_inputs=False,
+        rankings=summary.rankings,
     )
     return Report(spec, result, _passed(), read_excerpts(store._volume, spec, result, quote=True))
 
