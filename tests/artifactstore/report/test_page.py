@@ -88,7 +88,7 @@ def test_a_fleet_is_summed_up_and_none_of_it_is_left_out(store):
     below, above = sum(value < 0 for value in clear), sum(value > 0 for value in clear)
     assert below != above
     assert f"In 192 comparisons, delta_nll is clearly below zero in {below}, clearly above in {above}," in page.text
-    assert all(set(fleet) <= set(figure) for figure in page.figures[:4])  # intervals for each slice, and the heat map
+    assert all(set(fleet) <= set(figure) for figure in page.figures[3:7])  # each slice's intervals, and the heat map
     assert all(report.markdown().count(f"| {name} |") == 6 for name in fleet)
 
 
