@@ -45,7 +45,7 @@ def _named_in(view: AnyView) -> set[str]:
         case HeatMap():
             labels = [*view.rows, *view.columns]
         case Examples():
-            labels = [view.slice]
+            labels = [view.slice, *view.samples]
         case _:
             labels = list(view.series)
     labels += [subject, subject.partition(" (")[0]]

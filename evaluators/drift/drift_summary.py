@@ -98,7 +98,7 @@ class _Drift(Summariser[_DriftRows]):
         if params.logprobs:
             self.baseline, self.planned = f"recorded {params.logprobs}", len(spec.models)
         self._ratio_counts: dict[str, npt.NDArray[np.int64]] = {}
-        self._examples: list[AnyView] = []
+        self._examples: dict[str, AnyView] = {}
 
     def read(self, finished: FinishedCell, baseline: _DriftRows | None) -> _DriftRows:
         return _DriftRows(finished, self._params)
@@ -128,16 +128,15 @@ class _Drift(Summariser[_DriftRows]):
         return f"{words} Advantage is zero in {metrics['zero_advantage_groups']:,} of {groups}."
 
     def keep(self, rows: _DriftRows, pair: Pair | None) -> None:
-        if len(self._ratio_counts) == MOST_SERIES:
-            return
         self._ratio_counts[rows.model] = rows.ratio_counts
         numbers, ratios = rows.table["row"].to_numpy()[rows.unmasked], rows.of_unmasked("log_ratio")
         if ratios.any():
             title = f"Rows that drifted most: {rows.cell.label}"
-            self._examples.append(furthest_rows(title, self.slice, "log-ratio", numbers, ratios))
+            self._examples[rows.model] = furthest_rows(title, self.slice, "log-ratio", numbers, ratios)
 
     def views(self) -> list[AnyView]:
-        return [_histogram(self.slice, self._ratio_counts), *self._examples]
+        shown = {model: self._ratio_counts[model] for model in self.foremost(self._ratio_counts, MOST_SERIES)}
+        return [_histogram(self.slice, shown), *(self._examples[model] for model in shown if model in self._examples)]
 
 
 def _tails(rows: _DriftRows) -> Metrics:

@@ -5,7 +5,7 @@ and is given beside it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,9 +67,16 @@ def _columns(name: str, metric: Metric) -> Iterator[Column]:
 def measures_of(models: Sequence[Mapping[str, Column]]) -> list[Measure]:
     """In the task's own order, but with those first that have an interval."""
     names = dict.fromkeys(name for columns in models for name in columns)
-    kinds = {name: _kind([columns[name] for columns in models if name in columns]) for name in names}
-    measures = [kind(name, f"{name} total", f"{name} weight") for name, kind in kinds.items()]
+    measures = [_measure(name, [columns[name] for columns in models if name in columns]) for name in names]
     return sorted(measures, key=lambda each: isinstance(each, Corpus))
+
+
+def _measure(name: str, columns: Sequence[Column]) -> Measure:
+    kind = _kind(columns)
+    measure = kind(name, f"{name} total", f"{name} weight")
+    if kind is Corpus or columns[0].higher_is_better is None:  # candidates are ranked by a test on their rows
+        return measure
+    return replace(measure, better="higher" if columns[0].higher_is_better else "lower")
 
 
 def _kind(columns: Sequence[Column]) -> type[Measure]:

@@ -71,8 +71,7 @@ class _Tasks(Summariser[_TaskRows]):
         every = (each for models in columns.values() for own in models.values() for each in own.values())
         self._written = list(dict.fromkeys(each.name for each in every if each.is_sum))
         self._kept = [*LABELS, "logprobs", *(["texts"] if with_texts else [])]
-        self._views: list[AnyView] = []
-        self._shown = 0
+        self._flipped: dict[str, Sequence[AnyView]] = {}
 
     def read(self, finished: FinishedCell, baseline: _TaskRows | None) -> _TaskRows:
         outputs = [(table.select(self._kept), Facts.of(table).path) for table in finished.outputs()]
@@ -100,9 +99,8 @@ class _Tasks(Summariser[_TaskRows]):
         return f"{differs}. That is no mean over documents, so it has no interval."
 
     def keep(self, rows: _TaskRows, pair: Pair | None) -> None:
-        if pair and isinstance(self.measures[0], Accuracy) and self._shown < MOST_MODELS:
-            self._views += flipped_rows(pair, self.measures[0])
-            self._shown += 1
+        if pair and isinstance(self.measures[0], Accuracy):
+            self._flipped[rows.model] = list(flipped_rows(pair, self.measures[0]))
 
     def views(self) -> Sequence[AnyView]:
-        return self._views
+        return [view for model in self.foremost(self._flipped, MOST_MODELS) for view in self._flipped[model]]

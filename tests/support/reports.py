@@ -1,6 +1,7 @@
 """Made-up results to report on, and two readers of a page: an HTML parser, and headless Chromium."""
 
 import base64
+import dataclasses
 import json
 import os
 import shutil
@@ -73,11 +74,11 @@ def scored_report(store, rows, models=("baseline", "candidate"), slices=("s",), 
         contains_inputs=False,
         rankings=summary.rankings,
     )
-    return Report(spec, result, _passed(), read_excerpts(store._volume, spec, result, quote=True))
+    return Report(spec, result, _passed(), read_excerpts(store._volume, spec, result, quote=True), store.resolve(piece))
 
 
 def with_result(report, **changes):
-    return Report(report.spec, replace(report.result, **changes), report.audit, report.excerpts)
+    return dataclasses.replace(report, result=replace(report.result, **changes))
 
 
 def _losses(cell, spec, seed):

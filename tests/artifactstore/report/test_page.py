@@ -104,7 +104,7 @@ def test_what_weakens_a_result_is_said_at_the_top(store):
     dropped = CellResult("third", "s", "dropped", {}, 1, 0, "The loss is NaN")
     seen = replace(report.spec.slices[0], held_out=HeldOut((), 2, "allow", 0, 13))
     result = replace(report.result, cells=[*report.result.cells, dropped])
-    report = Report(replace(report.spec, slices=[seen]), result, report.audit, None)
+    report = Report(replace(report.spec, slices=[seen]), result, report.audit, None, report.artifact)
 
     for top in (report.html().partition("</header>")[0], report.markdown().partition("|")[0]):
         assert "Dropped: third on s. The loss is NaN" in top
