@@ -72,15 +72,14 @@ class Sync:
         self._ended.set()
         if failure and not self._ledger:
             return
+        patience = PATIENCE if isinstance(failure, Exception | None) else PATIENCE_WHEN_STOPPED
         try:
-            self._thread.start(self._finish).wait(
-                PATIENCE if isinstance(failure, Exception | None) else PATIENCE_WHEN_STOPPED
-            )
+            self._thread.start(self._finish).wait(patience)
         except ArtstoreError as error:
             message = f"{self._not_pushed()}: {error.message}"
             hint = f"Keep this store. {error.hint}"
             if failure is None:
-                raise NotPushedError(message, f"{hint} The same `eval` then only pushes.") from None
+                raise NotPushedError(message, f"{hint} `artstore push` sends it, as does the same `eval`.") from None
             _log.warning("%s. %s", message, hint)
         else:
             what = "The result is" if self._is_sealed else "The finished work is"
@@ -116,9 +115,8 @@ class Sync:
     def _warn(self, error: ArtstoreError) -> None:
         if not self._ended.is_set() and (self._warned is None or time.monotonic() - self._warned > REMINDERS_APART):
             self._warned = time.monotonic()
-            lack = (
-                self._not_pushed() if self._is_taken else f"Nothing is taken from or pushed to {self._thread.name} yet"
-            )
+            nothing = f"Nothing is taken from or pushed to {self._remote.address()} yet"
+            lack = self._not_pushed() if self._is_taken else nothing
             _log.warning("%s: %s. The run goes on, and tries again. %s", lack, error.message, error.hint)
 
     def _not_pushed(self) -> str:

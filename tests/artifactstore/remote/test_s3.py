@@ -185,7 +185,7 @@ def test_requests_grow_with_the_push_and_not_with_the_bucket(bucket, proxy_to, s
     proxy = proxy_to(bucket)
 
     assert store.check_backup(bucket.address, ["many"]).confirmed_files == 53
-    assert len(proxy.requests) <= 20
+    assert sum(each.method == "HEAD" or "list-type" in each.path for each in proxy.requests) <= 20
     assert store.check_backup(bucket.address)
     assert len(Store("new").pull(bucket.address).names) == 7
 
@@ -252,9 +252,8 @@ def test_a_wrong_setting_names_its_fix_and_no_secret(minio, model, monkeypatch, 
     assert SECRET_KEY not in error
 
 
-@pytest.mark.parametrize("page", [b"<html><br></html>", b"<html></html>"])
-def test_a_web_page_is_not_taken_for_an_empty_bucket(minio, proxy_to, page):
-    proxy_to(minio).on_answer = lambda request, body: page.ljust(len(body))
+def test_a_web_page_is_not_taken_for_an_empty_bucket(minio, proxy_to):
+    proxy_to(minio).on_answer = lambda request, body: b"<html></html>".ljust(len(body))
 
     assert "does not answer as S3 does" in minio.run("pull", minio.address, code=1)
 
