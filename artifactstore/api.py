@@ -214,12 +214,11 @@ class Store:
         jobs: int | None = None,
     ) -> SealedResult:
         """As one person, who is asked unless the spec has its approval or its result already."""
-        from artifactstore.approval.approvals import require_one_person_enough
+        from artifactstore.approval.approvals import needs_own_approval
         from artifactstore.asking import show_and_ask
 
         ask, document = confirm or partial(show_and_ask, yes=yes), prepared.document
-        require_one_person_enough(self._volume, document)
-        if not self.keys.separate:
+        if needs_own_approval(self._volume, document):
             self.approve(document, key=key, confirm=lambda review: ask(replace(review, first_row=prepared.first_row)))
         return self.eval(document, key=key, devices=devices, jobs=jobs)
 

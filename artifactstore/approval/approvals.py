@@ -191,14 +191,17 @@ def is_approved(store: Volume, document: SpecDocument) -> bool:
     return False
 
 
-def require_one_person_enough(store: Volume, document: SpecDocument) -> None:
-    """For whoever would approve a spec and then run it."""
-    if Trust(store).separate and not is_sealed(store, document.digest) and not is_approved(store, document):
+def needs_own_approval(store: Volume, document: SpecDocument) -> bool:
+    """For whoever would approve a spec and then run it, which a store that needs two people refuses."""
+    if is_sealed(store, document.digest) or is_approved(store, document):
+        return False
+    if Trust(store).separate:
         name = short(document.digest)
         raise NotApprovedError(
             f"This store needs two people for a run, so spec {name} is only prepared",
             hint=f"Have somebody else run `artstore approve {name}`, and then run this again.",
         )
+    return True
 
 
 def approved_before(store: Volume, document: SpecDocument) -> list[Digest]:

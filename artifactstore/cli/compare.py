@@ -27,7 +27,8 @@ _ROW_OPTIONS = [
 _ROW_FLAGS = {str(option.name): option.opts[0] for option in _ROW_OPTIONS}
 # Advice for a recipe or for Python, as it reads on this command line.
 _REWORDED = {
-    r"`(data|task|evaluator)`": r"--\1",
+    r"`data` or `task`": "--data or --task",
+    r"which `evaluator`": "which --evaluator",
     r'`(baseline\.base) = "(.*?)"`': r"`--set \1=\2`",
     r"`(\w+)` under \[params\]": r"`--param \1=…`",
     r'in a recipe with `evaluator = "(.*?)"`': r"with --evaluator \1",

@@ -265,10 +265,10 @@ def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
 def _slices(store: Volume | None, asked: Arguments) -> dict[str, Table]:
     keys = {key: value for key, value in asked.slice_keys.items() if value is not None}
     slices: dict[str, Table] = {}
-    for name, given in _named(each_source(asked.data), "data").items():
+    for name, given in _named(each_source(() if asked.data is None else asked.data), "data").items():
         table = keys | (dict(given) if isinstance(given, Mapping) else {"source": given})
         slices[name] = {"source": _source(store, table.pop("source", ""), of_model=False)} | table
-    for written in [asked.task] if isinstance(asked.task, str) else asked.task:
+    for written in [asked.task] if isinstance(asked.task, str) else asked.task or ():
         task, _, copy = written.partition("=")
         (name,) = _named([task], "task", taken=slices)
         slices[name] = {"task": task} | ({"source": _source(store, copy, of_model=False)} if copy else {}) | keys

@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from artifactstore.runs.devices import DeviceRequest, cpu_variables, has_signs_of_a_gpu
@@ -36,10 +36,13 @@ def head_start(request: DeviceRequest) -> Iterator[Callable[[], None]]:
             waiting.append((variables, _start(EARLY, variables)))
 
     waiting: list[tuple[Mapping[str, str], Guardian]] = []
-    with ExitStack() as stack:
-        stack.callback(_waiting.reset, _waiting.set(waiting))
-        stack.callback(lambda: [process.communicate() for _, process in waiting])  # a closed pipe ends it
+    token = _waiting.set(waiting)
+    try:
         yield start
+    finally:
+        _waiting.reset(token)
+        for _, process in waiting:
+            process.communicate()  # which closes its pipe, and so ends it
 
 
 def start_guardian(args: LaunchArgs, variables: Mapping[str, str]) -> Guardian:
