@@ -3,8 +3,10 @@
 This only finds and names things. The recipe's own reader judges every key, so `compare` knows all that a recipe knows.
 """
 
+import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -25,7 +27,8 @@ from artifactstore.slices.texts import PREFERENCES
 from artifactstore.slices.where import find_column
 from artifactstore.sources import Source
 from artifactstore.store import names
-from artifactstore.store.refs import resolve
+from artifactstore.store.artifacts import Artifact
+from artifactstore.store.refs import digest_start, resolve
 from artifactstore.store.volume import Volume
 from manifests.digest import PREFIX, Digest, short
 from manifests.errors import BadInputError, about
@@ -33,6 +36,7 @@ from manifests.spec import SpecDocument
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w.*", re.ASCII)
 _SOURCE_KEYS = ("source", "adapter", "base", "tokenizer", "config")
+_LONGEST_NAME = 60
 
 Table = dict[str, Any]
 
@@ -122,7 +126,7 @@ def _source(store: Volume | None, given: Any, *, of_model: bool) -> Any:
         # Before the store's names, which a pull may have brought from somebody else.
         if of_model and _HUB_ID.fullmatch(text) and not os.path.isdir(text.partition("/")[0]):
             return f"hf://{text}"
-        if store and names.history(store, text.partition("@")[0]):
+        if store and (names.history(store, text.partition("@")[0]) or digest_start(text)):
             return f"store:{text}"
     elsewhere = "ORG/REPO" if of_model else "hf://datasets/ORG/REPO/PATH"
     raise BadInputError(
@@ -132,23 +136,32 @@ def _source(store: Volume | None, given: Any, *, of_model: bool) -> Any:
 
 
 def _named(given: Sequence[Any], otherwise: str, taken: Collection[str] = ()) -> Table:
-    """Each under the last part of its source that tells it from the others. A dict gives names of its own."""
-    own = [name for each in given if isinstance(each, Mapping) for name in each]
+    """Each under a name from its source, with a number if that is in use. A dict gives names of its own."""
+    own = [str(name) for each in given if isinstance(each, Mapping) for name in each]
+    if twice := [name for name, times in Counter([*taken, *own]).items() if times > 1]:
+        raise BadInputError(f"The name `{twice[0]}` is given twice", hint="Choose another.")
+    used = {name.casefold() for name in (*taken, *own)}
     parts = [_parts(plain(each)) if is_written(each) else [] for each in given]
     named: Table = {}
-    for each, its in zip(given, parts, strict=True):
+    for each, its_parts in zip(given, parts, strict=True):
         if isinstance(each, Mapping):
-            if twice := [name for name in each if name in named or name in taken]:
-                raise BadInputError(f"The name `{twice[0]}` is given twice", hint="Choose another.")
-            named |= each
+            named |= {str(name): value for name, value in each.items()}
             continue
-        others = [other for other in parts if other != its]
-        telling = (size for size in range(1, len(its)) if all(other[-size:] != its[-size:] for other in others))
-        name = re.sub(r"[^\w.+=@-]+", "-", "-".join(its[-next(telling, len(its)) :]))[-60:].strip("._+=@-") or otherwise
-        used = {other.casefold() for other in (*taken, *own, *named)}
-        numbered = (name, *(f"{name}-{number}" for number in range(2, len(used) + 2)))
-        named[next(free for free in numbered if free.casefold() not in used)] = each
+        name = stem = _telling(its_parts, parts) or otherwise
+        numbers = itertools.count(2)
+        while name.casefold() in used:
+            name = f"{stem}-{next(numbers)}"
+        used.add(name.casefold())
+        named[name] = each
     return named
+
+
+def _telling(parts: list[str], everyones: Sequence[list[str]]) -> str:
+    """As many of the last parts as tell a source from the others, in characters that any name may have."""
+    others = [other for other in everyones if other != parts]
+    ends = (parts[-size:] for size in range(1, len(parts)))
+    end = next((end for end in ends if all(other[-len(end) :] != end for other in others)), parts)
+    return re.sub(r"[^\w.+=@-]+", "-", "-".join(end))[-_LONGEST_NAME:].strip("._+=@-")
 
 
 def _parts(text: str) -> list[str]:
@@ -195,7 +208,8 @@ def _settings(settings: Mapping[str, Any]) -> list[tuple[str, Table]]:
         name, (*outer, key) = ".".join(parts[: cut or -1]), parts[cut or -1 :]
         table = tables.setdefault(name, {})
         for each in outer:
-            table[each] = table = dict(table[each]) if isinstance(table.get(each), Mapping) else {}
+            table[each] = dict(table[each]) if isinstance(table.get(each), Mapping) else {}
+            table = table[each]
         table[key] = value
     return list(tables.items())
 
@@ -244,19 +258,20 @@ def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
     """The checkpoint that an adapter's lineage names, else the baseline's."""
     adapter = Standardiser(store).adapter(find_adapter(store, _one_of(Source.parse(source)), Path()))
     parents = Ancestry(store, Path()).bases(adapter)
-    if baseline is None and not parents:
-        raise BadInputError(
-            f"{source} is an adapter, and its lineage names no base",
-            hint=f'Name it with `{BASELINE}.base = "{adapter.facts.get("base", "SOURCE")}"`.',
-        )
-    if baseline is not None:
-        checkpoint: str = baseline.get("source") or baseline["base"]
-        is_one = not Source.parse(checkpoint).is_glob
-        if not parents or (
-            is_one and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
-        ):
-            return BASELINE if "source" in baseline else checkpoint
-    return parents[0].digest
+    if baseline is None:
+        if not parents:
+            hint = f'Name it with `{BASELINE}.base = "{adapter.facts.get("base", "SOURCE")}"`.'
+            raise BadInputError(f"{source} is an adapter, and its lineage names no base", hint)
+        return parents[0].digest
+    checkpoint: str = baseline.get("source") or baseline["base"]
+    if parents and not _is_among(store, checkpoint, parents):
+        return parents[0].digest
+    return BASELINE if "source" in baseline else checkpoint
+
+
+def _is_among(store: Volume, checkpoint: str, parents: Sequence[Artifact]) -> bool:
+    is_several = Source.parse(checkpoint).is_glob
+    return not is_several and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
 
 
 # Slices

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from artifactstore.cli.compare import compare_command
 from artifactstore.recipes import compare
 from artifactstore.recipes.saving import toml_value
 from manifests.errors import BadInputError, NotApprovedError
@@ -181,11 +182,11 @@ def test_models_are_named_after_what_tells_them_apart(lab, monkeypatch):
     lab.store.add("sweep/2", name="run")
     given = ["a/best", "./b/best/", "Qwen2.5-0.5B", "old/baseline", "sweep/*", "run@v1", "store:run@*", digest]
 
-    spec = spec_of(lab, "baseline", *given, {"own": "candidate"}).spec
+    spec = spec_of(lab, "baseline", *given, digest[7:17], {300: "candidate"}).spec
 
     assert [model.name for model in spec.models] == [
         *("baseline", "a-best", "b-best", "Qwen2.5-0.5B", "baseline-2", "sweep.1", "sweep.2"),
-        *("run@v1", "run.v1", "run.v2", digest[7:19], "own"),
+        *("run@v1", "run.v1", "run.v2", digest[7:19], digest[7:17], "300"),
     ]
 
 
@@ -261,6 +262,9 @@ def test_the_columns_choose_the_evaluator(lab, monkeypatch, row, keys, evaluator
         ([*TOY, "--task", "arc_easy"], "different evaluators", "--data or --task"),
         (["--task", "arc_easy", "--evaluator", "toy"], "a task of lm-eval", "with --evaluator lm-eval"),
         (["--task", "arc_easy=candidate"], "needs the `lm-eval` extra", 'pip install ".[lm-eval]"'),
+        ([*TOY, "--title", "\udcff"], "UTF-8", ""),
+        ([*TOY, "--set", "terse.system=\udcff"], "UTF-8", ""),
+        ([*TOY, "--gate", "max_score=1e999"], "", ""),
         ([*TOY, "--budget", "soon"], '--budget: "soon" is not a duration', '"10m"'),
         ([*TOY, "--title", "x" * 201], "--title:", "200"),
         ([*TOY, "--seed", "1"], "`seed` has no effect without `sample`", "--help"),
@@ -310,6 +314,12 @@ def test_a_command_with_every_kind_of_key_is_its_saved_recipe(lab):
         ("size",),
     )
     assert "[Be] brief = good" in document.data.decode()
+
+
+def test_no_option_of_slice_clashes_with_one_of_compare():
+    flags = [flag for option in compare_command.params for flag in option.opts]
+
+    assert len(flags) == len(set(flags))
 
 
 def test_a_missing_file_makes_no_store(tmp_path):
