@@ -17,7 +17,6 @@ from manifests.errors import BadInputError
 READINGS = ("label", "index", "letter", "text")
 
 _FROM_1 = "from-1"
-_WHOLE = re.compile(r"(\d{1,9})(\.0*)?")
 _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 
 
@@ -53,8 +52,8 @@ def read_gold(column: str, value: Any, texts: Sequence[str], labels: Sequence[Se
         return Gold(column, value, _marked(value, len(texts)), len(texts))
     written = "" if is_empty(value) else str(value).strip()
     places = {"label": next((at for each in labels if (at := _among(written, each)) is not None), None)}
-    if number := _WHOLE.fullmatch(written):
-        places |= {"index": int(number[1]), _FROM_1: int(number[1]) - 1}
+    if (number := as_number(written)) is not None and number % 1 == 0:
+        places |= {"index": int(number), _FROM_1: int(number) - 1}
     elif letter := _LETTER.fullmatch(written):
         places |= dict.fromkeys(("letter", _FROM_1), ascii_uppercase.index(letter[1].upper()))
     elif folded(written) in ("false", "true"):  # whether true is first or last, only the user knows
@@ -92,7 +91,7 @@ def readings_that_fit(golds: Iterable[Gold]) -> Collection[str]:
             fitting &= found
         has_first |= gold.places.get("index") == 0
         has_last |= not found and _FROM_1 in gold.places
-    if "label" in fitting and len(fitting) < len(READINGS):
+    if "label" in fitting and fitting != set(READINGS):  # so in ARC, "1" is the first choice
         return ("label",)
     may_count_from_1 = not has_first and (has_last or not fitting)
     return (fitting or set(READINGS)) - ({"index"} if may_count_from_1 else set())

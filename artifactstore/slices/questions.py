@@ -49,6 +49,7 @@ class Questions:
     def __init__(self, prompts: Prompts) -> None:
         self._recipe = recipe = prompts.recipe
         self._readings: Collection[str] = readings_as_told(recipe.gold_as) if recipe.gold_as else READINGS
+        self._prompts_are_blank: bool | None = None
 
     @classmethod
     def of(cls, prompts: Prompts) -> Self | None:
@@ -81,6 +82,8 @@ class Questions:
         lists = {name: _parsed(values[name]) for name in self._list_columns(values) if not typed}
         row, bare = make(values, values | lists)
         row = self._finished(row, answers)
+        if shared is None and row.choices:
+            self._require_prompt_like_the_others(row)
         # A split must put a pair where it does when the file is sliced for training, with no keys.
         return SourceRow(row, bare if has_prompt or not bare else answered(bare, (answers.choices or ())[-1]))
 
@@ -140,6 +143,14 @@ class Questions:
         name = self._recipe.prompt or self._recipe.messages or "prompt"
         rest = {column: value for column, value in values.items() if folded(column) not in {*_PROMPTS, folded(name)}}
         return rest | {name: prompt if isinstance(prompt, str) else list(prompt) if typed else json.dumps(prompt)}
+
+    def _require_prompt_like_the_others(self, row: Row) -> None:
+        """Choices may be whole texts, with no prompt. Where only some rows have none, their question is missing."""
+        is_blank = not (row.messages or (row.prompt or "").strip())
+        if self._prompts_are_blank not in (None, is_blank):
+            whose = "this row's prompt is" if is_blank else "the earlier rows' prompts are"
+            raise BadInputError(f"{whose} empty, and others are not", hint="Write the question, or leave the row out.")
+        self._prompts_are_blank = is_blank
 
     def _refuse_unnamed_prompt(self, values: Values, *, required: bool) -> None:
         likely = next(filter(None, (find_column(name, values) for name in _LIKE_A_PROMPT)), None)

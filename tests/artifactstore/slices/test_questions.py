@@ -134,6 +134,13 @@ def test_what_is_unclear_is_refused_with_its_line(store, choices, values, keys, 
     assert re.search(message, refusal(store, file, **ASKED | keys))
 
 
+def test_a_question_may_be_missing_only_if_all_are(store):
+    blank = [(None, ["Cats run.", "Cats runs."], 0)]
+
+    assert slice_rows(store, write_jsonl("all.jsonl", quiz(rows=blank)), **ASKED)[0].prompt == ""
+    assert "line 4: this row's prompt is empty" in refusal(store, write_jsonl("q", quiz(rows=QUIZ + blank)), **ASKED, format="jsonl")
+
+
 def test_the_columns_mean_nothing_unless_they_are_asked_for(store):
     with_them = write_jsonl("a.jsonl", [{"prompt": "?", "choices": ["a", "b"], "gold": 1}])
 

@@ -96,7 +96,7 @@ def test_a_tie_goes_to_the_earliest_choice(store):
 
 
 def test_a_space_stands_before_a_choice_unless_there_is_white_space_or_a_new_turn(store, models):
-    prompts = ["is", "is\n", "", [{"role": "user", "content": "?"}]]
+    prompts = ["is", "is\n", [{"role": "user", "content": "?"}]]
     prompts.append([*prompts[-1], {"role": "assistant", "content": "It is"}])
     rows = [{"prompt": each, "choices": ["five", " six"], "gold": 0} for each in prompts]
 
@@ -106,10 +106,21 @@ def test_a_space_stands_before_a_choice_unless_there_is_white_space_or_a_new_tur
     assert [[decode(line.tokens[at:end]) for at, end in ((0, line.spans[0][0]), *line.spans)] for line in lines] == [
         ["is", " five", " six"],
         ["is", "\nfive", "\n six"],
-        ["<|end|>", "five", " six"],
         [turn, "\nfive", "\n six"],
         [f"{turn}\nIt is", " five", " six"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "text"),
+    [("", {}, "<|end|>ab"), ("is", {"bos": True}, "<|end|>is a b"), ("is", {"eos": True}, "is a<|end|> b<|end|>")],
+)
+def test_start_and_end_tokens_are_added_as_asked(store, models, prompt, params, text):
+    rows = [{"prompt": prompt, "choices": ["a", "b"], "gold": 0}]
+
+    (line,) = evaluated(store, "choice", {"m": models["baseline"]}, rows, **params).token_rows["m"]
+
+    assert tiny_tokenizer().decode(line.tokens) == text
 
 
 def test_the_margin_of_a_pair_of_chats_is_that_of_its_whole_answers(store, models):
