@@ -95,7 +95,7 @@ def _recipe(store: Volume, memory: InMemory, asked: Arguments) -> Table:
             models[name] = _completed(store, table, None if name == BASELINE else models[BASELINE])
     recipe = {
         "title": asked.title,
-        "evaluator": asked.evaluator or _evaluator(store, slices),
+        "evaluator": asked.evaluator or _evaluator(store, slices, asked.params or {}),
         "models": {name: table["source"] if list(table) == ["source"] else table for name, table in models.items()},
         "slices": slices,
         "params": plain(asked.params),
@@ -275,9 +275,11 @@ def _slices(store: Volume | None, asked: Arguments) -> dict[str, Table]:
     return slices
 
 
-def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:
+def _evaluator(store: Volume, slices: Mapping[str, Table], params: Mapping[str, Any]) -> str:
     if any("task" in table for table in slices.values()):
         return "lm-eval"
+    if "extract" in params:
+        return "generate"
     asking = [name for name, table in slices.items() if _has_choices(store, table)]
     if asking and (others := [name for name in slices if name not in asking]):
         raise BadInputError(
@@ -289,7 +291,7 @@ def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:
 
 def _has_choices(store: Volume, table: Table) -> bool:
     """Columns that are named count before those that are merely there."""
-    if table.keys() & {"choices", "chosen", "rejected"}:
+    if table.keys() & {"choices", "choice_labels", "chosen", "rejected"}:
         return True
     if table.keys() & {"text", "completion", "tokens"} and "gold" not in table:
         return False

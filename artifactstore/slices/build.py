@@ -143,13 +143,9 @@ def _rows(
     if not isinstance(recipe.shots, Shots):
         return rows
     finder.needs_format_2 = True
-    shots = shots_recipe(recipe.shots, probes or recipe, lambda source: _is_stored_slice(finder, source))
-    return with_shots(rows, rows_of(shots, (), Counter()), shots)
-
-
-def _is_stored_slice(finder: Finder, source: str) -> bool:
-    artifact = _named_artifact(finder.store, Source.parse(source, finder.folder))
-    return artifact is not None and artifact.kind == "slice"
+    asked, named = probes or recipe, _named_artifact(finder.store, Source.parse(recipe.shots.source, finder.folder))
+    shots = shots_recipe(recipe.shots, asked, is_stored=named is not None and named.kind == "slice")
+    return with_shots(rows, rows_of(shots, (), Counter()), shots, same_source=shots.source == recipe.source)
 
 
 def _noting_keys(

@@ -4,9 +4,10 @@ Every row gets the source's first n that differ, so that the engine reads them o
 gets the next one in its place. They are stored beside the prompt, since they are no part of what the row says.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -20,47 +21,56 @@ from manifests.errors import BadInputError
 from manifests.rows import Choice, Row
 
 _OF_FILES = ("format", "encoding", "quoting")
-_OF_ROWS = (*CONTENT, *QUESTION_KEYS, "tools", "template", "chat")
+_OF_COLUMNS = (*CONTENT, *QUESTION_KEYS, "tools")
+_OF_PROMPTS = ("template", "chat")
 
 
-def shots_recipe(shots: Shots, of: RowsRecipe, is_stored: Callable[[str], bool]) -> Shots:
-    """The shots are read as the rows `of` the slice are, unless they have keys of their own or are stored already."""
+def shots_recipe(shots: Shots, of: RowsRecipe, *, is_stored: bool) -> Shots:
+    """The shots are read as the rows `of` the slice are, but for the keys that they set themselves."""
+    keys: Sequence[str] = _OF_PROMPTS
+    if not is_stored or shots.source == of.source:  # another stored slice has its columns settled
+        same_ending = shots.source.rpartition(".")[2] == of.source.rpartition(".")[2]
+        keys = (*keys, *_OF_COLUMNS, *(_OF_FILES if same_ending else ()), *["id"] * (shots.source == of.source))
     default = RowsRecipe(shots.source)
-    same_ending = shots.source.rpartition(".")[2] == of.source.rpartition(".")[2]
-    keys = (*_OF_ROWS, *(_OF_FILES if same_ending else ()))
-    if shots.source != of.source and is_stored(shots.source):
-        keys = ("template", "chat") if is_stored(of.source) else ("chat",)
     return replace(shots, **{key: getattr(of, key) for key in keys if getattr(shots, key) == getattr(default, key)})
 
 
-def with_shots(rows: Iterable[Row], examples: Iterable[Row], shots: Shots) -> Iterator[Row]:
-    pool: dict[bytes, Row] = {}
+class _Question(NamedTuple):
+    """What a row asks, whatever it answers."""
+
+    prompt: bytes
+    choices: bytes
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        choices = "\0".join(sorted(map(choice_text, row.choices or ())))
+        return cls(content_key(unanswered(row)), content_key(Row("", text=choices)))
+
+    def is_like(self, other: Self) -> bool:
+        return self.prompt == other.prompt and (self.choices == other.choices or not (self.choices and other.choices))
+
+
+def with_shots(rows: Iterable[Row], examples: Iterable[Row], shots: Shots, *, same_source: bool) -> Iterator[Row]:
+    pool: dict[_Question, Row] = {}
     for example in examples:
-        if (key := _asked(example)) not in pool:
-            pool[key] = _with_its_answer(example, shots)
+        pool.setdefault(_Question.of(example), _with_its_answer(example, shots))
         if len(pool) > shots.n:
             break
-    written: dict[tuple[bytes, bool], Choice] = {}
+
+    @cache
+    def written(questions: tuple[_Question, ...], is_chat: bool) -> Choice:
+        return (_as_turns if is_chat else _as_text)([pool[each] for each in questions], shots)
+
     for row in rows:
         _require_prompt(row, "row")
-        own = key if (key := _asked(row)) in pool else b"?"
-        if (kind := (own, row.messages is not None)) not in written:
-            chosen = [example for key, example in pool.items() if key != own][: shots.n]
-            if len(chosen) < shots.n:
-                besides = f" besides row {row.id} itself" if own in pool else ""
-                found = count(len(chosen), "distinct row")
-                raise BadInputError(
-                    f"`shots` asks for {shots.n:,}, and {shots.source} has {found}{besides}",
-                    hint="Lower `n`, or give more rows.",
-                )
-            written[kind] = _as_turns(chosen, shots) if row.messages is not None else _as_text(chosen, shots)
-        yield replace(row, shots=written[kind])
-
-
-def _asked(row: Row) -> bytes:
-    """Equal for rows that put the same question, whatever they answer."""
-    choices = "\0".join(sorted(map(choice_text, row.choices or ())))
-    return content_key(unanswered(row)) + content_key(Row("", text=choices))
+        own = _Question.of(row)
+        others = [each for each in pool if not (each.is_like(own) or (same_source and pool[each].id == row.id))]
+        if len(others) < shots.n:
+            found = count(len(others), "distinct row") + f" besides row {row.id} itself" * (len(others) < len(pool))
+            raise BadInputError(
+                f"`shots` asks for {shots.n:,}, and {shots.source} has {found}", hint="Lower `n`, or give more rows."
+            )
+        yield replace(row, shots=written(tuple(others[: shots.n]), row.messages is not None))
 
 
 def _require_prompt(row: Row, what: str) -> None:

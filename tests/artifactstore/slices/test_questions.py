@@ -138,7 +138,9 @@ def test_a_question_may_be_missing_only_if_all_are(store):
     blank = [(None, ["Cats run.", "Cats runs."], 0)]
 
     assert slice_rows(store, write_jsonl("all.jsonl", quiz(rows=blank)), **ASKED)[0].prompt == ""
-    assert "line 4: this row's prompt is empty" in refusal(store, write_jsonl("q", quiz(rows=QUIZ + blank)), **ASKED, format="jsonl")
+    assert "line 4: this row's prompt is empty" in refusal(
+        store, write_jsonl("q", quiz(rows=QUIZ + blank)), **ASKED, format="jsonl"
+    )
 
 
 def test_the_columns_mean_nothing_unless_they_are_asked_for(store):

@@ -29,6 +29,23 @@ def test_rows_get_the_first_distinct_shots_and_never_themselves(read):
     ]
 
 
+def test_a_row_is_not_its_own_shot_in_another_form_either(store, read):
+    answered = make_slice(store, "test.jsonl", prompt="q", completion="a").artifact
+    retemplated = {"source": "test.jsonl", "n": 1, "template": "Example: {{ q }}"}
+
+    assert read(prompt="q", choices="choices", shots={"source": answered, "n": 1})[0].startswith("3 + 1?4")
+    assert read(prompt="q", gold="a", shots=retemplated)[0] == "Example: 3 + 1? 4\n\n1 + 1?"
+
+
+def test_shots_stand_before_a_context_and_are_read_as_its_probes_are(read):
+    probes = {"source": "test.jsonl", "prompt": "q", "choices": "choices"}
+    contexts = write_jsonl("contexts.jsonl", [{"text": "Add. "}])
+
+    first = read(contexts, cross=probes, shots={"source": "dev.jsonl", "n": 1})[0]
+
+    assert first == "0 + 1? 1\n\nAdd. 1 + 1?[ 2][ none]"
+
+
 def test_a_shot_is_answered_by_its_completion_or_else_its_gold(read):
     shots = {"source": "dev.jsonl", "n": 1, "separator": "\n"}
 
