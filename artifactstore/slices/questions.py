@@ -31,8 +31,8 @@ ROWS_FOR_GOLD = 10_000  # that are looked at to learn how `gold` is written
 _PROMPTS = {*(shape[0] for shape in SHAPES[:-1]), *LAYOUTS}  # columns from which a row is made unasked
 _LIKE_A_PROMPT = ("question", "query", "input", "context", "problem", "sentence")
 _LIKE_GOLD = ("answer", "label", "answerKey", "target", "correct", "solution")
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_PRINTED_LIST = re.compile(rf"\[(?:\s*+(?:{_STRING}),?)++\s*\]")  # by pandas, or without commas by numpy
+_ITEM = r"""None|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_PRINTED_LIST = re.compile(rf"\[(?:\s*+(?:{_ITEM}),?)++\s*\]")  # by pandas, or without commas by numpy
 _LAST_SPACE = re.compile(r"(?<!\s)\s++\S*+\Z")
 
 Values = dict[str, Any]
@@ -209,7 +209,7 @@ class Questions:
 
 
 def _require_complete(row: Row, answers: _Answers) -> None:
-    if row.messages is not None and not row.messages:
+    if row.messages is not None and all(turn["role"] == "assistant" for turn in row.messages):
         raise BadInputError("the row is chat, and has no prompt", hint="Correct the row.")
     if answers.is_pair and not all(answers.choices or ()):
         raise BadInputError("an answer of the pair is empty", hint="Correct the row, or leave it out.")
@@ -262,6 +262,8 @@ def _listed(name: str, values: Values) -> tuple[list[Any], list[Any]]:
         raise cells.wrong(name, found, "a list of texts", f'Name one of its fields, as `choices = "{name}.{field}"`.')
     if not isinstance(found, list):
         raise cells.wrong(name, found, 'a list like ["red", "green"]', 'Or name several columns: ["A", "B"].')
+    if None in found:  # padding, whereas an empty text is a choice, as it is to lm-eval
+        found = _without_blanks(found)
     with suppress(BadInputError):
         labels = _field(f"{name.rpartition('.')[0]}.label", values)
         return found, labels if isinstance(labels, list) else []
@@ -306,5 +308,5 @@ def _parsed(cell: Any) -> Any:
     found = cells.parsed(cell)
     if isinstance(found, str) and _PRINTED_LIST.fullmatch(found.strip()):
         with suppress(ValueError, SyntaxError):
-            return [ast.literal_eval(each) for each in re.findall(_STRING, found)]
+            return [ast.literal_eval(each) for each in re.findall(_ITEM, found)]
     return found

@@ -81,14 +81,17 @@ def plan(inputs: Inputs, params: Params) -> Plan:
 
 def _row_notes(inputs: Inputs, name: str) -> Iterator[str]:
     """What suggests that the file was misread, or is at fault."""
-    twins, first_is_right = 0, False
+    twins, blanks, first_is_right = 0, 0, False
     for row in inputs.rows(name):
         if not row.choices or not isinstance(row.gold, int):
             raise BadInputError(f"Slice {name}: row {row.id} has no choices", hint="Name a file of questions.")
         twins += row.choices.count(row.choices[row.gold]) > 1
+        blanks += "" in row.choices
         first_is_right |= row.gold == 0
     if twins:
         yield f"In {count(twins, 'row')} of {name} the right choice stands twice. A tie goes to the earlier one."
+    if blanks:
+        yield f"In {count(blanks, 'row')} of {name} a choice is empty, and is scored as white space."
     if not first_is_right:
         yield f"The first choice is right in no row of {name}. A number in `gold` counts from 0."
 

@@ -56,6 +56,7 @@ def labelled(texts):
 
 LAYOUTS = {
     "a list": ("choices", quiz()),
+    "padded with nulls": ("choices", quiz(lambda texts: {"choices": [*texts, None][:3]})),
     "letters": ("choices", quiz(gold=lambda texts, at: ["A", "(b)", "C."][at])),
     "texts": ("choices", quiz(gold=lambda texts, at: texts[at].upper() + " ")),
     "marks": ("choices", quiz(gold=lambda texts, at: [int(each == at) for each in range(len(texts))])),

@@ -85,14 +85,15 @@ def test_a_tie_goes_to_the_earliest_choice(store):
     model.transformer.wte.weight.data.zero_()
     model.save_pretrained("flat")
     tiny_tokenizer().save_pretrained("flat")
-    rows = [{"prompt": f"{gold}\n", "choices": ["x", "y", "z", ""], "gold": gold} for gold in range(3)]
-    rows = [row | {"choices": row["choices"][:3]} for row in rows] + [{"prompt": "?", "choices": ["", "zq"], "gold": 1}]
+    rows = [{"prompt": f"{gold}\n", "choices": ["x", "y", "z"], "gold": gold} for gold in range(3)]
+    rows.append({"prompt": "?", "choices": ["", "zq"], "gold": 1})
 
     outcome = evaluated(store, "choice", {"m": "flat"}, rows)
 
     assert outcome.lines("m")["acc"] == [True, False, False, False]
     assert outcome.lines("m")["acc_norm"] == [True, False, False, True]
     assert outcome.summary.metrics[0]["ties"] == 3
+    assert "In 1 row of s a choice is empty, and is scored as white space." in outcome.spec.notes
 
 
 def test_a_space_stands_before_a_choice_unless_there_is_white_space_or_a_new_turn(store, models):
@@ -168,6 +169,15 @@ def test_models_with_other_tokenizers_are_paired_and_their_flips_counted(store, 
         "baseline": [rows[at]["gold"] for at in lost.rows],
         "other": [after["picked"][at] for at in lost.rows],
     }
+
+
+def test_questions_are_compared_with_the_training_data_in_tokens_too(store, models):
+    rows = [{"prompt": f"Row {n}:", "choices": [" ".join(WORDS[n : n + 30]), "no"], "gold": 0} for n in (0, 19)]
+    trained = [{"tokens": tiny_tokenizer().encode(f"So {rows[0]['choices'][0]}")}]
+    model = {"source": models["baseline"], "trained_on": [write_jsonl("train.jsonl", trained)]}
+
+    with pytest.raises(BadInputError, match="not held out: it shares 1 row"):
+        store.prepare(write_recipe("choice", {"m": model}, rows))
 
 
 def test_correcting_gold_computes_nothing_again(store, models):
