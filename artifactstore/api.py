@@ -346,6 +346,8 @@ class Store:
 
     def untag(self, name: str) -> Tag:
         """Withdraw a name, and give its last version. Nothing is freed, and `name@vN` keeps its meaning."""
+        if "@" in name:
+            raise BadInputError(f"{name} is not a name", "A name is withdrawn with all its versions. Leave out the @.")
         newest = refs.standing_history(self._volume, name)[-1]
         names.withdraw(self._volume, newest)
         return self.tags(name)[newest.version - 1]

@@ -32,7 +32,8 @@ def as_table(lines: Sequence["Line"]) -> list[str]:
 
 def as_csv(lines: Sequence["Line"]) -> bytes:
     """With the mark by which Excel knows UTF-8."""
-    writer = csv.writer(text := io.StringIO())
+    # Gnumeric guesses the separator from what follows the first quoted cell, so the header is quoted too.
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(CSV_COLUMNS)
     for line in lines:
         own: dict[str, object] = dict(zip(("ci95_low", "ci95_high"), line.ci95 or (None, None), strict=True))

@@ -368,6 +368,19 @@ def test_a_pull_never_moves_a_name(hub, with_xet, store):
     assert Store("behind").history("best") == [first.digest]
 
 
+def test_a_pulled_result_is_listed_only_once_its_signers_are_trusted(hub, with_xet, lab, caplog):
+    lab.store.eval(lab.approved())
+    with_xet("push", "spec.json", TO)
+    with_xet("pull", TO, "--store", "reader")
+    reader = Store("reader")
+
+    assert reader.results() == [] and "Not listed: 1 pulled result" in caplog.text
+    reader.keys.add(lab.store.keys.own().public.openssh, ["approver", "runner"])
+
+    (ours,), (theirs,) = lab.store.results(), reader.results()
+    assert (theirs.date, theirs.difference, theirs.result) == (ours.date, ours.difference, ours.result)
+
+
 def test_a_withdrawn_name_stays_withdrawn_and_its_numbers_stay_used(hub, with_xet, store):
     first, _ = (add_files(store, {"step": step}, name="best", kind="files") for step in (b"1", b"2"))
     with_xet("push", "best@v1", TO)

@@ -67,7 +67,7 @@ def test_every_version_is_those_since_the_last_withdrawal(store, steps):
 
 @pytest.mark.parametrize(
     ("command", "message"),
-    [("untag run@v1", "Did you mean `run`"), ("untag other", "Nothing in"), ("tag run a@v1", "cannot be a name")],
+    [("untag run@v1", "all its versions"), ("untag other", "Nothing in"), ("tag run a@v1", "cannot be a name")],
 )
 def test_a_mistake_changes_no_name(store, steps, command, message):
     before = store.names()
