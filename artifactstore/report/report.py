@@ -40,6 +40,7 @@ class Report:
     excerpts: Mapping[tuple[str, int], Excerpt] | None  # by slice and row; None when labels are left out
     artifact: Artifact
     known: KnownAs = field(default_factory=KnownAs)
+    known_by_file: KnownAs | None = None  # for a page that quotes rows
 
     @property
     def rows(self) -> "pa.Table":
@@ -52,7 +53,7 @@ class Report:
         """A whole page, which loads nothing and runs nothing."""
         from artifactstore.report.page import page_of
 
-        return page_of(self.spec, self.result, self.audit, self.excerpts, self.known)
+        return page_of(self.spec, self.result, self.audit, self.excerpts, self.known_by_file or self.known)
 
     def markdown(self) -> str:
         """Tables for a pull request or a model card. They never quote a row."""
@@ -74,8 +75,8 @@ def make_report(store: Volume, audit: Audit, *, text: bool | None) -> Report:
     labels = not has_private_labels(store, spec, sealed, artifact) if text is None else text
     result = shown_result(store, spec, sealed, labels=labels)
     excerpts = read_excerpts(store, spec, result, artifact, quote=bool(text)) if labels else None
-    known = known_as(store, document, files_too=bool(text))
-    return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts, artifact, known)
+    known = known_as(store, document, files_too=False), known_as(store, document, files_too=True) if text else None
+    return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts, artifact, *known)
 
 
 def require_replaceable(file: Path) -> None:

@@ -78,6 +78,11 @@ def history(volume: Volume, name: str) -> list[Tag]:
     return tags[::-1]
 
 
+def meaning(volume: Volume, name: str, number: int) -> Digest | None:
+    version = records.read(volume, version_name(name, number), Version) if is_name(name) else None
+    return version.artifact if version else None
+
+
 def recorded_numbers(volume: Volume, name: str) -> tuple[int, set[int]]:
     """The newest version's number, whether or not each is there, and those beside which a withdrawal lies."""
     files = [file[1:].split(".") for file in records.names(volume, _folder(name), _RECORD_FILE)]

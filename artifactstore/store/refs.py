@@ -132,6 +132,8 @@ def _stored(volume: Volume, ref: str) -> Digest:
     ref = ref.removeprefix("store:")
     versioned = _VERSIONED.fullmatch(ref)
     name = versioned[1] if versioned else ref
+    if versioned and (meant := names.meaning(volume, name, int(versioned[2]))) and has_artifact(volume, meant):
+        return meant  # without reading the others, since a sweep asks for each in turn
     if tags := names.history(volume, name):
         if not versioned and tags[-1].withdrawn:
             tags = standing_history(volume, name)

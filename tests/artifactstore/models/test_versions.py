@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from artifactstore.store import records
 from manifests.errors import BadInputError
 from tests.support.weights import write_checkpoint
 
@@ -28,6 +29,15 @@ def test_each_version_is_a_model_with_its_step(lab, sweep):
     expected = [(f"lr.v{number}", 10 * number, digest) for number, digest in enumerate(lab.store.history("run"), 1)]
     assert [(each.name, each.step, each.weights.checkpoint) for each in spec.models[1:]] == expected
     assert (spec.baseline, spec.models[0].step, spec.caveats) == ("baseline", None, ())
+
+
+def test_a_versions_record_is_read_no_more_often_in_a_longer_run(sweep, monkeypatch):
+    read, paths = records.read, []
+    monkeypatch.setattr(records, "read", lambda volume, path, kind: paths.append(path) or read(volume, path, kind))
+
+    sweep("store:run@*")
+
+    assert 0 < paths.count("names/run/v1.json") < 6
 
 
 def test_a_trainers_folders_give_their_steps_too(sweep):
