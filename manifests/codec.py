@@ -35,7 +35,7 @@ def encode(value: Any) -> bytes:
         return rfc8785.dumps(msgspec.to_builtins(value))
     except rfc8785.CanonicalizationError as error:
         raise BadInputError(
-            f"A value has no exact JSON form: {error}", hint="Use finite numbers, and integers below 2^53."
+            f"A value has no exact JSON form: {error}", "Use finite numbers, integers below 2^53 and text in UTF-8."
         ) from None
     except RecursionError:
         raise BadInputError("A value is nested too deeply", hint="Flatten it.") from None

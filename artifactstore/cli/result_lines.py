@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from artifactstore.cli.render import table
 from artifactstore.cli.summary import gate_words
 from artifactstore.text import day, number, printable
-from manifests.digest import short
+from manifests.digest import PREFIX, Digest, short
 
 if TYPE_CHECKING:
     from artifactstore.api import Line
@@ -53,6 +53,7 @@ def _row(line: "Line") -> tuple[str, ...]:
 def _model(name: str, source: str | None, *remarks: str) -> str:
     """With its source, unless its name says as much."""
     source = (source or name).removeprefix("store:")
+    source = short(Digest(source)) if source.startswith(PREFIX) else source
     known = [*([] if name.endswith((source, source.replace("@", "."))) else [source]), *remarks]
     return f"{name} ({', '.join(known)})" if known else name
 
