@@ -102,13 +102,14 @@ def test_a_budget_that_one_machine_spent_is_spent_on_the_next(folder, lab, monke
     document = approved_by_file(lab, params={"trouble": "hang"}, limits={"budget": "3s"})
     with pytest.raises(DeadlineError):
         lab.store.eval(document, sync=folder.address)
+    computed, attempts = lab.traced(), len(lab.store.logs(document))
     next_machine(lab, monkeypatch, trusting=True)
-    monkeypatch.setattr("artifactstore.runs.supervisor.GuardianPool.start", stop_here)
 
-    with pytest.raises((DeadlineError, StoppedError)):
+    with pytest.raises(DeadlineError):
         lab.store.eval(document, sync=folder.address)
 
-    assert lab.store.status(document).budget_left <= 3 - seconds_at(folder) < 3
+    assert lab.traced() == computed
+    assert len(lab.store.logs(document)) == attempts
 
 
 class StoppedError(Exception):
@@ -208,6 +209,33 @@ def test_chunks_that_could_not_be_pushed_are_counted_when_a_run_fails(folder, la
         lab.store.eval(lab.approved(params={"trouble": "nan", "trouble_model": "candidate"}), sync=folder.address)
 
     assert f"2 finished chunks and the latest time used are not pushed to {folder.address}: The disk" in said.text
+
+
+def test_what_the_remote_lost_during_a_run_is_pushed_again_at_its_end(folder, lab, monkeypatch):
+    finish = sync.Sync._finish
+
+    def lose_and_finish(self):
+        self._catch_up()
+        shutil.rmtree(folder.folder)
+        finish(self)
+
+    monkeypatch.setattr(sync.Sync, "_finish", lose_and_finish)
+    half_done(lab, folder)
+
+    assert Store("reader").pull(folder.address).downloaded_files == 2
+
+
+def test_work_from_other_libraries_is_done_again_and_that_is_said(folder, lab, monkeypatch, said):
+    document = half_done(lab, folder)
+    next_machine(lab, monkeypatch, trusting=True)
+    monkeypatch.setattr("artifactstore.runs.environment.versions", lambda libraries: {"python": "4"})
+    monkeypatch.setattr("artifactstore.runs.supervisor.GuardianPool.start", stop_here)
+
+    with pytest.raises(StoppedError):
+        lab.store.eval(document, sync=folder.address)
+
+    assert "the run has 0 of 4 chunks, and" in said.text
+    assert "other libraries" in said.text
 
 
 def test_a_worker_that_is_told_to_stop_pushes_first(folder, lab):
