@@ -31,8 +31,8 @@ ROWS_FOR_GOLD = 10_000  # that are looked at to learn how `gold` is written
 _PROMPTS = {*(shape[0] for shape in SHAPES[:-1]), *LAYOUTS}  # columns from which a row is made unasked
 _LIKE_A_PROMPT = ("question", "query", "input", "context", "problem", "sentence")
 _LIKE_GOLD = ("answer", "label", "answerKey", "target", "correct", "solution")
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_PRINTED_LIST = re.compile(rf"\[(?:\s*+(?:{_STRING}),?)++\s*\]")  # by pandas, or without commas by numpy
+_ITEM = r"""None|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_PRINTED_LIST = re.compile(rf"\[(?:\s*+(?:{_ITEM}),?)++\s*\]")  # by pandas, or without commas by numpy
 _LAST_SPACE = re.compile(r"(?<!\s)\s++\S*+\Z")
 
 Values = dict[str, Any]
@@ -49,6 +49,7 @@ class Questions:
     def __init__(self, prompts: Prompts) -> None:
         self._recipe = recipe = prompts.recipe
         self._readings: Collection[str] = readings_as_told(recipe.gold_as) if recipe.gold_as else READINGS
+        self._prompts_are_blank: bool | None = None
 
     @classmethod
     def of(cls, prompts: Prompts) -> Self | None:
@@ -81,6 +82,8 @@ class Questions:
         lists = {name: _parsed(values[name]) for name in self._list_columns(values) if not typed}
         row, bare = make(values, values | lists)
         row = self._finished(row, answers)
+        if shared is None and row.choices:
+            self._require_prompt_like_the_others(row)
         # A split must put a pair where it does when the file is sliced for training, with no keys.
         return SourceRow(row, bare if has_prompt or not bare else answered(bare, (answers.choices or ())[-1]))
 
@@ -141,6 +144,14 @@ class Questions:
         rest = {column: value for column, value in values.items() if folded(column) not in {*_PROMPTS, folded(name)}}
         return rest | {name: prompt if isinstance(prompt, str) else list(prompt) if typed else json.dumps(prompt)}
 
+    def _require_prompt_like_the_others(self, row: Row) -> None:
+        """Choices may be whole texts, with no prompt. Where only some rows have none, their question is missing."""
+        is_blank = not (row.messages or (row.prompt or "").strip())
+        if self._prompts_are_blank not in (None, is_blank):
+            whose = "this row's prompt is" if is_blank else "the earlier rows' prompts are"
+            raise BadInputError(f"{whose} empty, and others are not", hint="Write the question, or leave the row out.")
+        self._prompts_are_blank = is_blank
+
     def _refuse_unnamed_prompt(self, values: Values, *, required: bool) -> None:
         likely = next(filter(None, (find_column(name, values) for name in _LIKE_A_PROMPT)), None)
         if likely or required:
@@ -198,7 +209,7 @@ class Questions:
 
 
 def _require_complete(row: Row, answers: _Answers) -> None:
-    if row.messages is not None and not row.messages:
+    if row.messages is not None and all(turn["role"] == "assistant" for turn in row.messages):
         raise BadInputError("the row is chat, and has no prompt", hint="Correct the row.")
     if answers.is_pair and not all(answers.choices or ()):
         raise BadInputError("an answer of the pair is empty", hint="Correct the row, or leave it out.")
@@ -251,6 +262,8 @@ def _listed(name: str, values: Values) -> tuple[list[Any], list[Any]]:
         raise cells.wrong(name, found, "a list of texts", f'Name one of its fields, as `choices = "{name}.{field}"`.')
     if not isinstance(found, list):
         raise cells.wrong(name, found, 'a list like ["red", "green"]', 'Or name several columns: ["A", "B"].')
+    if None in found:  # padding, whereas an empty text is a choice, as it is to lm-eval
+        found = _without_blanks(found)
     with suppress(BadInputError):
         labels = _field(f"{name.rpartition('.')[0]}.label", values)
         return found, labels if isinstance(labels, list) else []
@@ -295,5 +308,5 @@ def _parsed(cell: Any) -> Any:
     found = cells.parsed(cell)
     if isinstance(found, str) and _PRINTED_LIST.fullmatch(found.strip()):
         with suppress(ValueError, SyntaxError):
-            return [ast.literal_eval(each) for each in re.findall(_STRING, found)]
+            return [ast.literal_eval(each) for each in re.findall(_ITEM, found)]
     return found

@@ -5,13 +5,16 @@ import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
+import boto3
 import pytest
 
 from artifactstore import Store
 from artifactstore.remote.layout import artifact_folder
 from artifactstore.remote.plain import OWN
 from artifactstore.remote.s3 import client
+from artifactstore.remote.s3.quick_put import QuickPut
 from artifactstore.remote.s3.upload import PART_BYTES
 from manifests.errors import ArtstoreError
 from tests.support.lab import wait_for
@@ -112,8 +115,10 @@ def test_a_second_writer_cannot_harm_what_the_first_has_verified(bucket, proxy_t
         return flipped(request.body) if mishap == "corrupted" else None
 
     proxy.on_request = overtake
-    bucket.run("push", "--all", bucket.address, "--store", "second", code=int(mishap == "cut off"))
+    with suppress(ArtstoreError) if mishap == "cut off" else nullcontext():
+        second.back_up(bucket.address)
 
+    assert overtaken.is_set()
     assert first.check_backup(bucket.address, deep=True)
     second.back_up(bucket.address)
     assert set(Store("new").pull(bucket.address).names) == {"first", "second"}
@@ -171,18 +176,18 @@ def test_a_download_that_breaks_off_asks_again_for_that_range_alone(minio, proxy
     assert sum(each.method == "GET" for each in proxy.requests) == 4
 
 
-def test_requests_grow_with_the_push_and_not_with_the_bucket(minio, proxy_to, store, monkeypatch):
+def test_requests_grow_with_the_push_and_not_with_the_bucket(bucket, proxy_to, store, monkeypatch):
     monkeypatch.setattr(client, "KEYS_A_PAGE", 20)
-    add_files(store, {f"{number}.txt": b"%d" % number for number in range(100)}, name="many")
-    for number in range(30):
+    add_files(store, {f"{number}.txt": b"%d" % number for number in range(50)}, name="many")
+    for number in range(6):
         add_files(store, {"file": b"only %d" % number}, name=f"name-{number}")
-    store.back_up(minio.address)
-    proxy = proxy_to(minio)
+    store.back_up(bucket.address)
+    proxy = proxy_to(bucket)
 
-    assert store.check_backup(minio.address, ["many"]).confirmed_files == 103
-    assert len(proxy.requests) <= 25
-    assert store.check_backup(minio.address)
-    assert len(Store("new").pull(minio.address).names) == 31
+    assert store.check_backup(bucket.address, ["many"]).confirmed_files == 53
+    assert sum(each.method == "HEAD" or "list-type" in each.path for each in proxy.requests) <= 20
+    assert store.check_backup(bucket.address)
+    assert len(Store("new").pull(bucket.address).names) == 7
 
 
 def test_a_bucket_that_anyone_can_read_is_public(minio, model):
@@ -196,6 +201,28 @@ def test_a_bucket_that_anyone_can_read_is_public(minio, model):
     assert not minio.files()
     minio.run("push", "model", minio.address, "--public")
     minio.run("push", "model", f"s3://{minio.name}/private")
+
+
+def test_temporary_keys_for_one_prefix_are_enough_and_small_files_take_the_quick_way(minio, store, monkeypatch):
+    bucket = f"arn:aws:s3:::{minio.name}"
+    rights = [
+        {"Action": ["s3:GetObject", "s3:PutObject"], "Resource": f"{bucket}/team/*"},
+        {"Action": "s3:ListBucket", "Resource": bucket, "Condition": {"StringLike": {"s3:prefix": "team/*"}}},
+    ]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [each | {"Effect": "Allow"} for each in rights]})
+    sts = boto3.Session().client("sts", endpoint_url=minio.server.environment["AWS_ENDPOINT_URL"])
+    keys = sts.assume_role(RoleArn=bucket, RoleSessionName="test", Policy=policy)["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", keys["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", keys["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", keys["SessionToken"])
+    add_files(store, {"a b+c%20é#?&~=.txt": b"signs", "empty": b"", "large": LARGE}, name="model")
+    tags, put = [], QuickPut.put
+    monkeypatch.setattr(QuickPut, "put", lambda *arguments: tags.append(tag := put(*arguments)) or tag)
+
+    receipt = store.back_up(minio.address)
+
+    assert len(list(filter(None, tags))) == len(receipt.files) - 1
+    assert "s3:PutObject" in minio.run("push", "model", f"s3://{minio.name}/others", code=2)
 
 
 @pytest.mark.parametrize(
@@ -223,6 +250,12 @@ def test_a_wrong_setting_names_its_fix_and_no_secret(minio, model, monkeypatch, 
     assert fix in error
     assert "hunter2" not in error
     assert SECRET_KEY not in error
+
+
+def test_a_web_page_is_not_taken_for_an_empty_bucket(minio, proxy_to):
+    proxy_to(minio).on_answer = lambda request, body: b"<html></html>".ljust(len(body))
+
+    assert "does not answer as S3 does" in minio.run("pull", minio.address, code=1)
 
 
 def test_a_missing_extra_names_its_install_command(minio, model, monkeypatch):

@@ -56,6 +56,7 @@ def labelled(texts):
 
 LAYOUTS = {
     "a list": ("choices", quiz()),
+    "padded with nulls": ("choices", quiz(lambda texts: {"choices": [*texts, None][:3]})),
     "letters": ("choices", quiz(gold=lambda texts, at: ["A", "(b)", "C."][at])),
     "texts": ("choices", quiz(gold=lambda texts, at: texts[at].upper() + " ")),
     "marks": ("choices", quiz(gold=lambda texts, at: [int(each == at) for each in range(len(texts))])),
@@ -132,6 +133,15 @@ def test_what_is_unclear_is_refused_with_its_line(store, choices, values, keys, 
     file = write_jsonl("q.jsonl", [{"question": "?", "choices": choices, "gold": each} for each in values])
 
     assert re.search(message, refusal(store, file, **ASKED | keys))
+
+
+def test_a_question_may_be_missing_only_if_all_are(store):
+    blank = [(None, ["Cats run.", "Cats runs."], 0)]
+
+    assert slice_rows(store, write_jsonl("all.jsonl", quiz(rows=blank)), **ASKED)[0].prompt == ""
+    assert "line 4: this row's prompt is empty" in refusal(
+        store, write_jsonl("q", quiz(rows=QUIZ + blank)), **ASKED, format="jsonl"
+    )
 
 
 def test_the_columns_mean_nothing_unless_they_are_asked_for(store):
