@@ -18,14 +18,26 @@ class BreakdownTable(NamedTuple):
     note: str
 
 
-def breakdown_tables(result: Result, slice_name: str | None = None) -> Iterator[BreakdownTable]:
-    by_column = defaultdict(list)
+def by_column(result: Result, slice_name: str | None = None) -> dict[str, list[Breakdown]]:
+    """Under captions such as "val by subject"."""
+    found = defaultdict(list)
     for each in result.breakdowns:
         if slice_name in (None, each.slice):
-            by_column[f"{each.slice} by {each.by}"].append(each)
-    for caption, parts in by_column.items():
-        candidates = list(dict.fromkeys(each.candidate for part in parts for each in part.comparisons))
-        if not candidates:
+            found[f"{each.slice} by {each.by}"].append(each)
+    return found
+
+
+def candidates_in(parts: Sequence[Breakdown]) -> list[str]:
+    return list(dict.fromkeys(each.candidate for part in parts for each in part.comparisons))
+
+
+def comparisons_of(candidate: str, parts: Sequence[Breakdown]) -> list[tuple[Breakdown, Comparison]]:
+    return [(part, each) for part in parts for each in part.comparisons if each.candidate == candidate]
+
+
+def breakdown_tables(result: Result, slice_name: str | None = None) -> Iterator[BreakdownTable]:
+    for caption, parts in by_column(result, slice_name).items():
+        if not (candidates := candidates_in(parts)):
             yield from _alone(caption, parts)
         elif len(candidates) <= MOST_IN_FULL:
             yield from (_of_candidate(caption, parts, name) for name in candidates)
@@ -42,7 +54,7 @@ def _alone(caption: str, parts: Sequence[Breakdown]) -> Iterator[BreakdownTable]
 
 
 def _of_candidate(caption: str, parts: Sequence[Breakdown], candidate: str) -> BreakdownTable:
-    found = [(part, each) for part in parts for each in part.comparisons if each.candidate == candidate]
+    found = comparisons_of(candidate, parts)
     baseline, metric = found[0][1].baseline, found[0][1].metric
     sides = (baseline, candidate) if metric.startswith("delta_") else ()
     rows = []

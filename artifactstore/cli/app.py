@@ -19,7 +19,7 @@ import msgspec
 from click.shell_completion import CompletionItem
 
 from artifactstore import Store
-from artifactstore.cli.render import fitted, is_terminal
+from artifactstore.terminal import fitted, is_terminal
 from artifactstore.text import printable
 from manifests.errors import ArtstoreError
 

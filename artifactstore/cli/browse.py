@@ -13,8 +13,8 @@ import msgspec
 from artifactstore import Store
 from artifactstore.api import Artifact, SpecSummary, Tag
 from artifactstore.cli.app import POSITIVE, App, complete_ref, pass_app
-from artifactstore.cli.render import table
 from artifactstore.cli.summary import gate_words, gist, summary_of, training
+from artifactstore.terminal import table
 from artifactstore.text import count, day, size
 from manifests.artifact import Entry, Kind
 from manifests.digest import short, to_hex

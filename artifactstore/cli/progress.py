@@ -4,8 +4,8 @@ import sys
 import threading
 
 from artifactstore.cli.app import App
-from artifactstore.cli.render import is_terminal
 from artifactstore.progress import Display, Task, painted_by
+from artifactstore.terminal import is_terminal
 
 BAR_DELAY = 0.4  # quick work shows no bar, and does not pay for importing one
 LOG_INTERVAL = 30.0

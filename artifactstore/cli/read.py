@@ -10,8 +10,8 @@ import click
 from artifactstore import leaders
 from artifactstore.breakdowns import BreakdownTable, breakdown_tables
 from artifactstore.cli.app import App, complete_ref, complete_spec, pass_app
-from artifactstore.cli.render import page_width, paragraph, table
 from artifactstore.cli.result_lines import as_csv, as_table
+from artifactstore.terminal import page_width, paragraph, table
 from artifactstore.text import count, number
 from manifests.digest import short
 from manifests.result import CellResult, Comparison, Ranking, Result, with_caveats

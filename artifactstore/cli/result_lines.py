@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from artifactstore.cli.render import table
 from artifactstore.cli.summary import gate_words
+from artifactstore.terminal import table
 from artifactstore.text import day, number, printable
 from manifests.digest import PREFIX, Digest, short
 

@@ -15,8 +15,8 @@ from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
 from artifactstore.cli.app import App, complete_spec, pass_app
 from artifactstore.cli.progress import hide_the_hubs_bars
 from artifactstore.cli.read import show_result
-from artifactstore.cli.render import is_terminal, paragraph, table
 from artifactstore.cli.summary import gate_words
+from artifactstore.terminal import is_terminal, paragraph, table
 from artifactstore.text import count, day, duration
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, GateError, NotApprovedError, NotPushedError

@@ -9,7 +9,7 @@ import click
 
 from artifactstore.cli.app import App, complete_ref, pass_app
 from artifactstore.cli.progress import hide_the_hubs_bars
-from artifactstore.cli.render import table
+from artifactstore.terminal import table
 from artifactstore.text import count, size
 from manifests.digest import short
 from manifests.errors import ArtstoreError

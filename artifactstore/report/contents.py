@@ -81,6 +81,11 @@ def qualified(outcome: str, spec: Spec, result: Result) -> str:
     return outcome + with_caveats(caveats_of(spec, result))
 
 
+def rule_met(spec: Spec, result: Result) -> str:
+    """The words for a rule that is met. They do not speak for a gate that another rule fails."""
+    return qualified("Gate met" if all(check.met for check in result.gate) else "Rule met", spec, result)
+
+
 def gate_rule(check: GateCheck) -> str:
     side, _, metric = check.rule.partition("_")
     bounds = ("below", "above") if metric.startswith("delta_") else ("at most", "at least")

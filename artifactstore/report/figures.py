@@ -23,6 +23,7 @@ from matplotlib.colors import Colormap, LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from artifactstore.breakdowns import MOST_IN_FULL, NO_VALUE, by_column, candidates_in, comparisons_of
 from artifactstore.report.contents import by_metric
 from artifactstore.text import listed, printable, shorten
 from manifests.result import AnyView, Comparison, GateCheck, HeatMap, Histogram, Lines, Result
@@ -187,16 +188,11 @@ def _draw_group(metric: str, comparisons: Sequence[Comparison], limits: Sequence
     if one_slice:
         comparisons = sorted(comparisons, key=lambda each: each.headline.value or 0)
     names = [_interval_name(each, with_slice=not one_slice) for each in comparisons]
-    pitch = 0.16 if len(names) > MOST_TOGETHER else 0.42 if any("\n" in name for name in names) else 0.28
-    axes = new_axes(HALF, 0.8 + pitch * max(len(comparisons), 2))
-    _plot_intervals(axes, comparisons)
+    axes, note = _plot_intervals(comparisons, names, metric)
     if 0 not in limits:
         axes.axvline(0, color=INK, linewidth=0.8)
     for limit in limits:
         axes.axvline(limit, color=COLOURS[1], linewidth=1.6, linestyle="--")
-    name_rows(axes, names, metric)
-    note = "Bars are 95% intervals."
-    note += " A hollow point could be chance." if any(map(_could_be_chance, comparisons)) else ""
     note += " The dashed line is the gate's limit." if limits else ""
     note += f" Not drawn, having no value: {listed(undefined)}." if undefined else ""
     title = f"{metric} on {comparisons[0].slice}" if one_slice else metric
@@ -205,19 +201,48 @@ def _draw_group(metric: str, comparisons: Sequence[Comparison], limits: Sequence
     )
 
 
+def draw_breakdowns(result: Result) -> Iterator[Picture]:
+    """A figure for each table that has intervals, with the values in the order of their differences."""
+    for caption, parts in by_column(result).items():
+        candidates = candidates_in(parts)
+        for candidate in candidates if len(candidates) <= MOST_IN_FULL else ():
+            found = [(part.value or NO_VALUE, each) for part, each in comparisons_of(candidate, parts)]
+            found = sorted((each for each in found if each[1].headline.value is not None), key=_headline_value)
+            if found:
+                yield _draw_values(f"{candidate} on {caption}", found)
+
+
+def _headline_value(named: tuple[str, Comparison]) -> float:
+    return named[1].headline.value or 0
+
+
+def _draw_values(title: str, found: Sequence[tuple[str, Comparison]]) -> Picture:
+    shown = found if len(found) <= MOST_LABELS else [*found[: MOST_LABELS // 2], *found[-MOST_LABELS // 2 :]]
+    metric = shown[0][1].metric
+    axes, note = _plot_intervals([each for _, each in shown], [label_of(value) for value, _ in shown], metric)
+    axes.axvline(0, color=INK, linewidth=0.8)
+    note += f" The middle {len(found) - len(shown):,} values are only in the table." if shown is not found else ""
+    return picture_of(axes, title, f"{metric} for each value, with its interval; the table gives the same", note)
+
+
 def _interval_name(comparison: Comparison, *, with_slice: bool) -> str:
     candidate, place = label_of(comparison.candidate), f"on {label_of(comparison.slice)}"
     separator = " " if len(candidate + place) <= _LONGEST_LINE else "\n"
     return candidate + separator + place if with_slice else candidate
 
 
-def _plot_intervals(axes: Axes, comparisons: Sequence[Comparison]) -> None:
+def _plot_intervals(comparisons: Sequence[Comparison], names: Sequence[str], metric: str) -> tuple[Axes, str]:
+    """With the words that say how to read it."""
+    pitch = 0.16 if len(names) > MOST_TOGETHER else 0.42 if any("\n" in name for name in names) else 0.28
+    axes = new_axes(HALF, 0.8 + pitch * max(len(comparisons), 2))
     for place, each in enumerate(comparisons):
         if each.headline.ci95:
             axes.plot(each.headline.ci95, (place, place), color=COLOURS[0], linewidth=1.8, solid_capstyle="butt")
     fills = ["white" if _could_be_chance(each) else COLOURS[0] for each in comparisons]
     values = [each.headline.value or 0 for each in comparisons]
     axes.scatter(values, range(len(values)), s=26, facecolors=fills, edgecolors=COLOURS[0], zorder=3)
+    name_rows(axes, names, metric)
+    return axes, "Bars are 95% intervals." + " A hollow point could be chance." * ("white" in fills)
 
 
 def _could_be_chance(comparison: Comparison) -> bool:

@@ -37,7 +37,7 @@ def findings_of(spec: Spec, result: Result) -> Iterator[str]:
     yield f"### {_inline(contents.title(spec, result))}"
     yield from map(_paragraph, contents.verdicts(result))
     for check in result.gate:
-        outcome = contents.qualified("Gate met", spec, result) if check.met else "Gate NOT met"
+        outcome = contents.rule_met(spec, result) if check.met else "Gate NOT met"
         yield f"**{outcome}:** {_inline(contents.gate_rule(check))}"
     for remark, label in contents.remarks(spec, result).items():
         yield _paragraph(remark) if label == "Note" else f"**{label}:** {_inline(remark)}"

@@ -12,6 +12,7 @@ from artifactstore.report import contents
 from artifactstore.report.curves import curves_of, draw_sweeps, repeats_a_curve
 from artifactstore.report.excerpts import Excerpt
 from artifactstore.report.figures import (
+    draw_breakdowns,
     draw_intervals,
     draw_views,
     styled,
@@ -38,6 +39,7 @@ def page_of(
     curves = curves_of(result)
     on_curves = {(model, curve.slice) for curve in curves for model in curve.models}
     with styled():
+        by_value = list(draw_breakdowns(result))
         sweeps, intervals = list(draw_sweeps(result, curves)), list(draw_intervals(result, on_curves))
         figures = list(draw_views(spec, [view for view in result.views if not repeats_a_curve(view, curves)]))
     return templates.get_template("page.html.jinja").render(
@@ -49,6 +51,7 @@ def page_of(
         known=known,
         sweeps=sweeps,
         intervals=intervals,
+        by_value=by_value,
         figures=figures,
         examples=[view for view in result.views if isinstance(view, Examples)],
         undrawn=undrawn(result, [view for view in result.views if not isinstance(view, Examples)]),

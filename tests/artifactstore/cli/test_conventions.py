@@ -14,10 +14,10 @@ import pytest
 
 from artifactstore.cli import dispatch, progress
 from artifactstore.cli.app import App
-from artifactstore.cli.render import fitted
 from artifactstore.recipes.recipe import read_recipe
 from artifactstore.recipes.starter import starter_recipe
 from artifactstore.specs.registry import load_evaluator
+from artifactstore.terminal import fitted
 from tests.support.cli import ARTSTORE, artstore, on_a_terminal
 
 EVALUATORS = ["activations", "chess", "drift", "generate", "marker", "matched-nll", "pass-at-k"]

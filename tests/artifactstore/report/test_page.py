@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from artifactstore.report.excerpts import read_excerpts
 from artifactstore.report.report import Report
-from manifests.result import CellResult, Comparison, Estimate, Examples, HeatMap, Histogram, Lines
+from manifests.result import Breakdown, CellResult, Comparison, Estimate, Examples, HeatMap, Histogram, Lines
 from manifests.rows import Row
 from manifests.spec import HeldOut, Weights
 from tests.support.reports import CHROMIUM, Page, open_in_chromium, scored_report, with_result
@@ -46,7 +46,9 @@ def awkward_report(store, text):
         HeatMap(text, text, [text], [text], [[1.0]]),
         Lines(text, text, text, [1], {text: [1]}),
     ]
-    return with_result(report, views=views, notes=[text])
+    metrics = {cell.model: cell.metrics for cell in report.result.cells}
+    breakdowns = [Breakdown(text, text, text, metrics, report.result.comparisons)]
+    return with_result(report, views=views, notes=[text], breakdowns=breakdowns)
 
 
 def test_the_page_gives_the_verdict_the_gate_the_numbers_and_the_rows(store):
@@ -56,7 +58,7 @@ def test_the_page_gives_the_verdict_the_gate_the_numbers_and_the_rows(store):
     page = Page(report.html())
 
     low, high = comparison.headline.ci95
-    for words in (comparison.verdict, f"{low:+.4g} to {high:+.4g}", "Gate not met", "Gate met", "text 11."):
+    for words in (comparison.verdict, f"{low:+.4g} to {high:+.4g}", "Gate not met", "Rule met", "text 11."):
         assert words in page.text
     assert f"{report.result.cells[1].metrics['nll']:.5g}" in page.text
     intervals, by_row, by_position = page.figures
@@ -179,7 +181,7 @@ def test_users_text_stays_text_in_the_page_and_its_figures(store, text):
 
     shown = spelt_out(text)
     assert all(prefix + shown in page.text for prefix in ("id i", "group g", "t", "On "))
-    assert "script" not in page.tags and len(page.figures) == 5
+    assert "script" not in page.tags and len(page.figures) == 6
     assert not re.search("[\x1b\x07\u202e]", page.text)
     assert all(any(shown[:12] in each for each in figure) for figure in page.figures)
 
@@ -191,7 +193,7 @@ def test_users_text_stays_text_in_markdown(store, text):
     page = Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown))
 
     assert page.tags <= {"h3", "p", "strong", "code", "table", "thead", "tbody", "tr", "th", "td"}
-    assert page.text.splitlines().count(spelt_out(text)) == 2  # the note, and the head of its column
+    assert page.text.splitlines().count(spelt_out(text)) == 5  # the note, a value, and the heads of three columns
     assert not re.search(r"[@$]|#1|:x:|www\.", re.sub(r"(`+).*?\1", "", markdown))  # which GitHub would act on
 
 
@@ -220,3 +222,15 @@ def test_in_a_browser_no_request_leaves_the_page(store, tmp_path):
     finally:
         server.shutdown()
         server.server_close()
+
+
+def test_a_breakdown_names_every_value_in_its_table_and_says_what_its_figure_leaves_out(store):
+    report = scored_report(store, plain_rows())
+    metrics = {cell.model: cell.metrics for cell in report.result.cells}
+    parts = [Breakdown("s", "topic", f"topic{n}x", metrics, report.result.comparisons) for n in range(83)]
+
+    report = with_result(report, breakdowns=parts)
+
+    for text in (Page(report.html()).text, report.markdown()):
+        assert all(part.value in text for part in parts)
+    assert "The middle 3 values are only in the table." in Page(report.html()).text
