@@ -47,6 +47,9 @@ if TYPE_CHECKING:
     from artifactstore.runs.status import Status as Status
     from artifactstore.slices.measure import Measured
     from artifactstore.slices.preview import ShownRow
+    from artifactstore.space.pack import Packing as Packing
+    from artifactstore.space.prune import PrunedArtifact as PrunedArtifact
+    from artifactstore.space.prune import Pruning as Pruning
     from artifactstore.store.gc import Collected
     from artifactstore.store.graph import Lineage as Lineage
     from artifactstore.store.graph import Relative as Relative
@@ -439,6 +442,42 @@ class Store:
         from artifactstore.store.gc import collect, with_room
 
         return with_room(self._volume, lambda: collect(self._volume, dry_run=dry_run))
+
+    def pack(self, *refs: str) -> Packing:
+        """Keep the weights of these artifacts, or of all, losslessly in less room. `run@*` is every version."""
+        from artifactstore.space.pack import pack
+
+        return pack(self._volume, refs)
+
+    def unpack(self, *refs: str) -> Packing:
+        """Keep the weights of these artifacts, or of all, as plain files again."""
+        from artifactstore.space.pack import unpack
+
+        return unpack(self._volume, refs)
+
+    def packed(self) -> dict[Digest, int]:
+        """The bytes on disk of each file that is packed, by the file's digest."""
+        from artifactstore.store.chains import packed_sizes
+
+        return packed_sizes(self._volume)
+
+    def prune(
+        self,
+        *refs: str,
+        keep_last: int = 0,
+        originals: bool = False,
+        dry_run: bool = False,
+        confirm: Callable[[Pruning], None] | None = None,
+    ) -> Pruning:
+        """Free the files of checkpoints and adapters, and keep their records and results. It may delete the only copy.
+
+        `confirm` is shown what would go, and raises to refuse it.
+        """
+        from artifactstore.space.prune import prune
+        from artifactstore.store.gc import with_room
+
+        options: dict[str, Any] = {"keep_last": keep_last, "originals": originals, "dry_run": dry_run}
+        return with_room(self._volume, partial(prune, self._volume, refs, confirm=confirm, **options))
 
     # Specs
 

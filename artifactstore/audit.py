@@ -57,6 +57,7 @@ class Input(msgspec.Struct, frozen=True):
     roles: list[str]
     size: int
     hashed: bool  # False: its manifest is here and its bytes are not
+    pruned: bool = False
 
 
 class Audit(msgspec.Struct, frozen=True, kw_only=True):
@@ -253,21 +254,20 @@ def _check_inputs(store: Volume, spec: Spec) -> list[Input]:
     for role, digest in references(spec):
         roles.setdefault(digest, []).append(role)
     artifacts = {f"{roles[digest][0]} ({short(digest)})": load_artifact(store, digest) for digest in roles}
-    only_named = _hash_artifacts(store, artifacts)
+    only_named = _hash_artifacts(store, {label: each for label, each in artifacts.items() if not each.pruned})
+    only_named.update(each.digest for each in artifacts.values() if each.pruned)
     return [
-        Input(each.digest, roles[each.digest], each.manifest.size, hashed=each.digest not in only_named)
+        Input(each.digest, roles[each.digest], each.manifest.size, each.digest not in only_named, each.pruned)
         for each in artifacts.values()
     ]
 
 
 def _inputs_step(inputs: list[Input]) -> Step:
     named = sum(not each.hashed for each in inputs)
-    details = tuple(
-        f"{'hashed    ' if each.hashed else 'only named'}  {short(each.digest)}  {_roles(each)}, {size(each.size)}"
-        for each in inputs
-    )
+    details = tuple(f"{_state(each):10}  {short(each.digest)}  {_roles(each)}, {size(each.size)}" for each in inputs)
     if named:
         summary = f"{len(inputs) - named:,} hashed; {named:,} only named, by manifests whose files are not here"
+        summary += f" ({pruned:,} pruned)" if (pruned := sum(each.pruned for each in inputs)) else ""
         return Step("inputs", "note", summary, details)
     return Step("inputs", "ok", f"all {len(inputs):,} hashed in full", details)
 
@@ -294,6 +294,10 @@ def _caveats_step(caveats: Sequence[Caveat]) -> Step:
     weakening = sum(caveat.weakens for caveat in caveats)
     summary = f"{weakening:,} to weigh before relying on the verdict" if weakening else "none that weakens the verdict"
     return Step("caveats", "note" if weakening else "ok", summary, tuple(caveat.text for caveat in caveats))
+
+
+def _state(each: Input) -> str:
+    return "hashed" if each.hashed else "pruned" if each.pruned else "only named"
 
 
 def _roles(each: Input) -> str:

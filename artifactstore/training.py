@@ -31,6 +31,7 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
     `trained_on` and `base` are sources as a recipe writes them, and become each version's parents. `trained_on` may
     also be rows in memory, such as the Trainer's own `Dataset`. `recipe` is prepared after each save. With
     `max_epochs`, a run that would pass over its data more often is refused before it starts.
+    With `pack`, each version is packed as soon as it is stored.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
         base: str | None = None,
         recipe: Path | str | None = None,
         max_epochs: float | None = None,
+        pack: bool = False,
         store: Store | None = None,
     ) -> None:
         require_name(name)
@@ -51,6 +53,7 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
         self._base = base
         self._recipe = recipe
         self._max_epochs = max_epochs
+        self._pack = pack
         self._given_store = store
         self._parents: list[Artifact] = []
         self.saved: list[Artifact] = []
@@ -85,6 +88,11 @@ class StoreCheckpoints(TrainerCallback):  # type: ignore[misc]
         self.saved.append(
             self._store.add(folder, name=self._name, parents=self._parents, facts=facts, select=select_model)
         )
+        if self._pack:
+            try:
+                self._store.pack(self.saved[-1].digest)
+            except (ArtstoreError, OSError) as error:
+                _log.warning("Step %d is stored, but not packed: %s", state.global_step, error)
         if self._recipe is not None:
             try:
                 self._store.prepare(Path(self._recipe))

@@ -78,6 +78,14 @@ class App:
         return str(click.prompt("Passphrase of the signing key", hide_input=True, err=True))
 
 
+def ask(question: str, *, default: bool) -> bool:
+    try:
+        return click.confirm(question, default=default, err=True)
+    except click.Abort:
+        click.echo(err=True)  # Ctrl-C and Ctrl-D leave the cursor behind the question
+        raise
+
+
 def _joined(lines: Iterable[str], *, wrap: bool) -> str:
     return "".join(f"{fitted(line) if wrap else line}\n" for line in map(printable, lines))
 

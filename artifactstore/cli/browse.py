@@ -46,7 +46,8 @@ def ls_command(app: App, kind: Any, name: str | None) -> None:
     names = store.names()
     summaries = [summary_of(artifact, names.get(artifact.digest, [])) for artifact in artifacts]
     entries = [entry for artifact in artifacts if not artifact.only_named for entry in artifact.manifest.files]
-    total, stored = sum(entry.size for entry in entries), sum({entry.digest: entry.size for entry in entries}.values())
+    sizes, packed = {entry.digest: entry.size for entry in entries}, store.packed()
+    total, stored = sum(entry.size for entry in entries), sum(packed.get(blob, sizes[blob]) for blob in sizes)
     listing = {
         "artifacts": sorted(summaries, key=_place),
         "specs": store.ls("spec", name=name) if kind in (None, "spec") else [],
@@ -56,7 +57,8 @@ def ls_command(app: App, kind: Any, name: str | None) -> None:
     }
     app.report(listing, lambda: _ls_lines(listing))
     if not app.json:
-        app.say(f"{count(len(artifacts), 'artifact')} in {size(stored)}; deduplication saves {size(total - stored)}")
+        means = "deduplication saves" if packed.keys().isdisjoint(sizes) else "packing and deduplication save"
+        app.say(f"{count(len(artifacts), 'artifact')} in {size(stored)}; {means} {size(total - stored)}")
 
 
 def _ls_lines(listing: dict[str, Any]) -> Iterator[str]:
@@ -137,8 +139,12 @@ def _show_artifact(app: App, store: Store, artifact: Artifact, ref: str, measuri
         measured = store.measure(artifact.digest, **measuring)
         details |= msgspec.to_builtins(measured)
         fields.update(measured.lines())
-    absent = ", only named here" if artifact.only_named else ""
-    fields["size"] = f"{size(summary['size'])} in {count(summary['file_count'], 'file')}{absent}"
+    packed = store.packed()
+    stored = 0 if artifact.only_named else sum(packed.get(each.digest, each.size) for each in artifact.manifest.files)
+    details["stored"] = stored
+    kept = "" if stored == summary["size"] else f", packed into {size(stored)}"
+    kept = ", pruned" if artifact.pruned else ", only named here" if artifact.only_named else kept
+    fields["size"] = f"{size(summary['size'])} in {count(summary['file_count'], 'file')}{kept}"
     app.report(
         details,
         lambda: [*_aligned(fields.items()), "", *_history_lines(store, tags), *_file_lines(artifact.manifest.files)],

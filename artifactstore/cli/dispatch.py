@@ -24,7 +24,7 @@ SECTIONS = {
     "Run": ("prepare", "approve", "revoke", "eval", "status", "logs", "cancel"),
     "Read": ("result", "results", "report", "audit"),
     "Share": ("push", "pull", "keys"),
-    "Upkeep": ("verify", "repair", "rm", "gc"),
+    "Upkeep": ("verify", "repair", "pack", "unpack", "prune", "rm", "gc"),
 }
 
 _GO_ON = "Finished work is kept; run the command again to go on."

@@ -12,7 +12,7 @@ import click
 
 from artifactstore import Store
 from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
-from artifactstore.cli.app import App, complete_spec, pass_app
+from artifactstore.cli.app import App, ask, complete_spec, pass_app
 from artifactstore.cli.read import show_result
 from artifactstore.cli.render import is_terminal, paragraph, table
 from artifactstore.cli.summary import gate_words
@@ -129,16 +129,8 @@ def review_and_ask(review: "Review", yes: bool, *, to_stderr: bool, otherwise: s
         raise BadInputError(
             "There is no terminal to ask on, so nothing was approved", hint="To sign unasked, add --yes."
         )
-    if not yes and not _ask("Approve this spec?", default=False):
+    if not yes and not ask("Approve this spec?", default=False):
         raise NotApprovedError(f"Spec {short(review.document.digest)} was not approved", hint=otherwise)
-
-
-def _ask(question: str, *, default: bool) -> bool:
-    try:
-        return click.confirm(question, default=default, err=True)
-    except click.Abort:
-        click.echo(err=True)  # Ctrl-C and Ctrl-D leave the cursor behind the question
-        raise
 
 
 def _offer_to_revoke(app: App, earlier: Sequence[Digest], yes: bool) -> None:
@@ -146,7 +138,7 @@ def _offer_to_revoke(app: App, earlier: Sequence[Digest], yes: bool) -> None:
         situation = f"This recipe's earlier spec {short(spec)} is still approved and unfinished."
         if yes:
             app.say(f"{situation} To withdraw it: artstore revoke {short(spec)}")
-        elif _ask(f"{situation}\nRevoke it?", default=True):
+        elif ask(f"{situation}\nRevoke it?", default=True):
             app.store.revoke(spec)
 
 

@@ -24,6 +24,7 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
         "withdrawn_parents": artifact.withdrawn_parents,
         "origins": artifact.origins,
         "only_named": artifact.only_named,
+        "pruned": artifact.pruned,
     }
     return own | artifact.facts | ({SOURCE: artifact.sources[0]} if artifact.sources else {}) | own
 
@@ -48,5 +49,5 @@ def gist(summary: dict[str, Any]) -> str:
     parts += [f"rank {summary['rank']}"] if "rank" in summary else []
     parts += [count(summary[fact], noun) for fact, noun in _COUNTED.items() if isinstance(summary.get(fact), int)]
     parts += [str(summary["dtype"])] if "dtype" in summary else []
-    parts += ["only named"] if summary["only_named"] else []
+    parts += ["pruned" if summary["pruned"] else "only named"] if summary["only_named"] else []
     return ", ".join(parts)

@@ -23,7 +23,7 @@ Folders = dict[str, "Folders"]
 
 _RUN: Folders = {"tickets|claims|cancels|jobs": {}, "attempts": {ATTEMPT_NAME: {}}, "failures": {TASK_NAME: {}}}
 _FOLDERS: Folders = {
-    "damaged|leases|receipts|retired|trust": {},
+    "damaged|leases|packed|receipts|retired|trust": {},
     "blobs": {"[0-9a-f]{2}": {}},
     "artifacts": {HEX.pattern: {}},
     "chunks": {HEX.pattern: {HEX.pattern: {}}},

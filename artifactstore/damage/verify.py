@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 
 from artifactstore.damage.inspection import Inspection, Remedy, by_giving_up, by_repair
+from artifactstore.damage.packed_blobs import BlobFaults
 from artifactstore.damage.store_records import check_store, files_for_folders
 from artifactstore.store.artifacts import (
     ARTIFACTS,
@@ -24,7 +25,7 @@ from artifactstore.store.artifacts import (
     find_artifact,
     has_artifact,
 )
-from artifactstore.store.blobs import blob_name, blob_size, faults_of
+from artifactstore.store.blobs import blob_size, faults_of
 from artifactstore.store.cache import STAMPS
 from artifactstore.store.disk import read_record
 from artifactstore.store.graph import Graph
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from artifactstore.damage.spec_records import SpecCheck
     from artifactstore.damage.trust_records import TrustCheck
 
+PACKED_AGAINST = ", which is packed against it"
 _AGAIN = "Add a good copy, or prepare or pull it again. Failing that,"
 _BUDGET_FOLDER = re.compile(rf"{SPECS}/({HEX.pattern})/runs(/{HEX.pattern}(/tickets)?)?")
 
@@ -86,6 +88,7 @@ class Verification(msgspec.Struct, frozen=True):
     bad_records: list[str]
     newer_records: list[str]  # which only a newer artstore can check
     only_named: list[Digest]  # artifacts without their files on purpose, which is no fault
+    pruned: list[Digest]  # those of them whose files `prune` freed
     against: Mismatch | None
 
     def __bool__(self) -> bool:
@@ -159,6 +162,7 @@ class Examination:
             bad_records=[fault.error.message for path, fault in damage.items() if path not in blobs],
             newer_records=[fault.error.message for path, fault in faults.items() if path not in damage],
             only_named=[artifact.digest for artifact in self._artifacts if artifact.only_named],
+            pruned=[artifact.digest for artifact in self._artifacts if artifact.pruned],
             against=against,
         )
 
@@ -251,19 +255,23 @@ class Examination:
 
     def _check_blobs(self, sound: set[Digest]) -> dict[Digest, int]:
         """The sizes of those that are here."""
-        sizes = {entry.digest: entry.size for artifact in self._artifacts for entry in artifact.manifest.files}
+        whole = (artifact for artifact in self._artifacts if not artifact.pruned)
+        sizes = {entry.digest: entry.size for artifact in whole for entry in artifact.manifest.files}
         sizes |= {blob: blob_size(self._store, blob) or 0 for blob in self._chunks}
         faults = faults_of(self._store, "Verifying", {blob: size for blob, size in sizes.items() if blob not in sound})
         sound.update(sizes.keys() - faults.keys())
-        for blob, needs in self._needs(faults).items():
-            self._bad_blobs[blob_name(blob)] = BadBlob(blob, faults[blob], needs)
-            self.found.add(blob_name(blob), f"is {faults[blob]}", self._remedy_for_blob(blob, needs))
+        traced = BlobFaults(self._store, faults, sound)
+        for blob, needs in self._needs(traced).items():
+            path, fault = traced.path(blob), traced.faults[blob]
+            self._bad_blobs[path] = BadBlob(blob, fault, needs)
+            self.found.add(path, f"is {fault}", traced.remedy(self.found, blob) or self._remedy_for_blob(blob, needs))
         if self._bad_blobs:
             STAMPS.forget(self._store)
         return {blob: size for blob, size in sizes.items() if faults.get(blob) != "missing"}
 
-    def _needs(self, faults: dict[Digest, str]) -> dict[Digest, list[Need]]:
+    def _needs(self, traced: BlobFaults) -> dict[Digest, list[Need]]:
         """Whom each bad blob hurts in the whole store, even if only a part of that is examined."""
+        faults = traced.faults
         hurt = {each.digest for each in self._artifacts for entry in each.manifest.files if _hurts(each, entry, faults)}
         if not hurt and not faults.keys() & self._chunks:
             return {}
@@ -272,11 +280,13 @@ class Examination:
             graph = self._graph()
             for digest, artifact in graph.artifacts.items():
                 for entry in (entry for entry in artifact.manifest.files if _hurts(artifact, entry, faults)):
-                    needs.setdefault(entry.digest, []).append(Need(digest, entry.path, graph.describe(digest)))
+                    for cause in traced.causes(entry.digest):
+                        how = "" if cause == entry.digest else PACKED_AGAINST
+                        needs.setdefault(cause, []).append(Need(digest, entry.path, graph.describe(digest) + how))
         for blob in faults.keys() & self._chunks:
             for spec, path in self._chunks[blob]:
                 needs.setdefault(blob, []).append(Need(spec, f"the chunk in {path}", f"spec {short(spec)}"))
-        return needs
+        return {blob: sorted(each, key=_is_indirect) for blob, each in needs.items()}
 
     def _remedy_for_blob(self, blob: Digest, needs: list[Need]) -> Remedy:
         if remedies := [self._remedy_for(need.digest) for need in needs if need.digest not in self._specs]:
@@ -293,5 +303,10 @@ class Examination:
         return by_repair("forgets the chunk, and `eval` computes it again if it is needed.", drop)
 
 
+def _is_indirect(need: Need) -> bool:
+    return need.description.endswith(PACKED_AGAINST)
+
+
 def _hurts(artifact: Artifact, entry: Entry, faults: dict[Digest, str]) -> bool:
-    return entry.digest in faults and not (artifact.only_named and faults[entry.digest] == "missing")
+    fault = faults.get(entry.digest)
+    return bool(fault) and not artifact.pruned and not (artifact.only_named and fault == "missing")

@@ -153,6 +153,7 @@ class _Binder:
             artifacts += [find_adapter(self._store, named.adapter, self._folder)] if named.adapter else []
             for artifact in artifacts:
                 with link_artifact(self._store, artifact.digest) as linked:
+                    linked.lay_out(headers_only=True)
                     templates |= {setting: source} if (source := template_in(linked.folder)) else {}
         return named_template(setting, templates, self._folder)[0]
 

@@ -47,7 +47,7 @@ from artifactstore.checkpoints.quantised import dense_tensors, gguf_scheme_of
 from artifactstore.checkpoints.safetensors import Tensor
 from artifactstore.models.quantisation import Quantiser, quantiser_of
 from artifactstore.sources import compose
-from artifactstore.store.artifacts import TO_CONVERT, Artifact
+from artifactstore.store.artifacts import CONVERTED, TO_CONVERT, Artifact
 from artifactstore.store.blobs import absorb, put_blob, require_sound_cached
 from artifactstore.store.cache import Cache
 from artifactstore.store.links import link_artifact
@@ -233,8 +233,9 @@ class Standardiser:
         key = digest_of(to_json([_CONVERTER, original.digest, config, as_saved]))
         if earlier := _CONVERSIONS.recall(self._store, key):
             with suppress(BadInputError, IntegrityError):  # converting again gives the same bytes, and so mends them
-                checked_files(self._store, resolve(self._store, earlier.artifact))
-                return earlier
+                checked_files(self._store, converted := resolve(self._store, earlier.artifact))
+                if CONVERTED in converted.facts:
+                    return earlier
         conversion = self._convert(original, kind, weights, config, as_saved)
         _CONVERSIONS.remember(self._store, {key: conversion})
         return conversion
@@ -254,9 +255,8 @@ class Standardiser:
                 entries = absorb(self._store, {target.name: target})
                 if kind == "checkpoint":
                     entries.append(json_entry(self._store, CONFIG, done.config))
-                stored = compose(
-                    self._store, entries, parents=[original], kind=kind, facts={"parameters": done.parameters}
-                )
+                facts = {"parameters": done.parameters, CONVERTED: True}
+                stored = compose(self._store, entries, parents=[original], kind=kind, facts=facts)
         return _Conversion(stored.digest, done.parameters, done.recorded)
 
     def _entries(self, conversion: _Conversion) -> Sequence[Entry]:

@@ -24,7 +24,7 @@ from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
 from artifactstore.specs.history import differences, record_prepared, record_without_file, spec_file_of
 from artifactstore.specs.inputs import InputFiles
-from artifactstore.specs.registry import entry_point, load_evaluator
+from artifactstore.specs.registry import entry_point, is_built_in, load_evaluator
 from artifactstore.store.refs import read_spec_file
 from artifactstore.store.volume import Volume
 from manifests.codec import encode, fingerprint
@@ -179,7 +179,8 @@ def _plan(
     slices: list[Slice],
     given_tokenizer: Container[str],
 ) -> tuple[Plan, list[Slice], list[str]]:
-    with InputFiles(store, quick=True) as files, leaving_the_caller_alone():
+    # Our own evaluators plan from a checkpoint's headers. Another's may read anything.
+    with InputFiles(store, quick=True, headers_only=is_built_in(recipe.evaluator)) as files, leaving_the_caller_alone():
         loadable = [replace(each, given_tokenizer=each.name in given_tokenizer) for each in files.model_files(models)]
         while True:
             inputs = SliceInputs(store, loadable, slices, recipe.folder)

@@ -26,16 +26,16 @@ from artifactstore.results.pulled import approval_behind, read_envelope, read_pr
 from artifactstore.store import names, records
 from artifactstore.store.artifacts import Artifact, digests_in, find_artifact, load_artifact
 from artifactstore.store.blobs import blob_size, has_blob
-from artifactstore.store.disk import read_file
+from artifactstore.store.disk import read_file, read_record
 from artifactstore.store.graph import Graph
 from artifactstore.store.pins import slow_writers, using
 from artifactstore.store.refs import identify
 from artifactstore.store.specs import CHUNKS, SpecPaths, chunk_folder, is_sealed, is_spec, load_spec, pulled_for
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, timestamp
-from manifests.codec import Record, encode
+from manifests.codec import Record, decode, encode
 from manifests.digest import Digest, digest_of, short, to_hex
-from manifests.errors import ArtstoreError, BadInputError, IntegrityError
+from manifests.errors import UNREADABLE, ArtstoreError, BadInputError, IntegrityError
 from manifests.references import references
 from manifests.run import ChunkRecord
 
@@ -82,6 +82,14 @@ class Receipt(Record, frozen=True):
     def path(self) -> str:
         """Where the store keeps it."""
         return f"{RECEIPTS}/{self.verified.replace(':', '')}-{short(digest_of(self.to_bytes()))}.json"
+
+
+def stored_receipts(store: Volume) -> Iterator[Receipt]:
+    """Oldest first, without any that is damaged or newer."""
+    for name in sorted(records.names(store, RECEIPTS, r".*\.json")):
+        with suppress(FileNotFoundError, *UNREADABLE):
+            if name.endswith(f"-{short(digest_of(data := read_record(store.path(f'{RECEIPTS}/{name}'))))}.json"):
+                yield decode(data, Receipt, name)
 
 
 class OnlyHere(msgspec.Struct, frozen=True):
@@ -317,7 +325,7 @@ def _work_of(spec: Digest) -> str:
 def _has_files(artifact: Artifact) -> bool:
     """One that was pulled without them may since have been given them by another, which has then been removed."""
     sizes = (blob_size(artifact.volume, entry.digest) for entry in artifact.manifest.files)
-    return not artifact.only_named or None not in sizes
+    return not artifact.only_named or (not artifact.pruned and None not in sizes)
 
 
 def push(

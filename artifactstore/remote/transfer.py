@@ -9,13 +9,14 @@ import io
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, as_completed
+from contextlib import ExitStack
 from contextvars import ContextVar, copy_context
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 from artifactstore.progress import track
-from artifactstore.store.blobs import blob_size, broken, materialise, open_blob, publish_blobs
+from artifactstore.store.blobs import blob_size, broken, materialised, open_blob, publish_blobs
 from artifactstore.store.disk import BLOCK
 from artifactstore.store.hashing import hash_blocks, stage_stream
 from artifactstore.store.volume import Volume
@@ -104,9 +105,11 @@ class Upload(NamedTuple):
         self.require(from_hex(hasher.hexdigest()))
         yield block
 
-    def file_or_bytes(self) -> str | bytes:
-        """For a library that does its own reading, at the moment that it does. Not yet checked."""
-        return materialise(self.store, self.digest) if self.record is None else self.record
+    def file_or_bytes(self, held: ExitStack) -> str | bytes:
+        """For a library that does its own reading, before `held` ends. Not yet checked."""
+        if self.record is not None:
+            return self.record
+        return held.enter_context(materialised(self.store, Entry(f"A file of {self.owner}", self.size, self.digest)))
 
     def require_intact(self) -> None:
         with self.open() as file:

@@ -98,7 +98,8 @@ def remarks(spec: Spec, result: Result) -> dict[str, str]:
 def audit_outcome(audit: Audit) -> str:
     signed = "self-approved" if audit.self_approved else "approved with another key than the runner's"
     unhashed = sum(not each.hashed for each in audit.inputs)
-    return signed + (f"; {unhashed:,} of {count(len(audit.inputs), 'input')} named but not hashed" if unhashed else "")
+    signed += f"; {unhashed:,} of {count(len(audit.inputs), 'input')} named but not hashed" if unhashed else ""
+    return signed + (f" ({pruned:,} pruned)" if (pruned := sum(each.pruned for each in audit.inputs)) else "")
 
 
 def by_metric(comparisons: Sequence[Comparison]) -> dict[str, list[Comparison]]:

@@ -118,6 +118,7 @@ class Evaluation:
         cell = task.cell
         models = [self._models[name] for name in cell.models]
         artifacts = [cell.tokens.artifact, *(digest for model in models for digest in model.weights.artifacts)]
+        self.inputs.free_copies(but=artifacts)
         self.inputs.start_hashing(artifacts)
         chunk = Chunk(
             self.inputs.table(cell.tokens).slice(task.number * cell.chunk_rows, cell.chunk_rows),

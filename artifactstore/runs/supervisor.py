@@ -29,6 +29,7 @@ from artifactstore.runs.messages import Aborted, Advanced, Ended, EventReader, F
 from artifactstore.runs.seal import seal
 from artifactstore.specs.history import require_prepared
 from artifactstore.specs.registry import require_current
+from artifactstore.store.locks import end_dead_scratch
 from artifactstore.store.pins import keeping
 from artifactstore.store.specs import is_sealed
 from artifactstore.store.volume import Volume
@@ -186,6 +187,7 @@ class GuardianPool:
         if attempts.record(guardian.attempt) and not attempts.ending(guardian.attempt):
             with suppress(OSError):  # on a full disk, the next supervisor ends it
                 attempts.end(guardian.attempt, "lost", "its guardian died or went silent")
+        end_dead_scratch(self._ledger.approved.store.disk)
         return guardian
 
     def _beat(self) -> None:

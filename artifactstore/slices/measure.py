@@ -186,6 +186,7 @@ def _tokenizer_folder(store: Volume, source: str | None) -> Iterator[Path | None
         # Opening a file checks it. The weights beside these are not read, so they are not hashed.
         for path in _tokenizer_files([entry.path for entry in artifact.manifest.files]):
             artifact.open(path).close()
+        linked.lay_out(headers_only=True)
         yield linked.folder
 
 

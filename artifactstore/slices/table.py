@@ -25,7 +25,7 @@ from artifactstore.slices.shots import as_read
 from artifactstore.slices.stored import read_batches, read_rows
 from artifactstore.slices.text_tokens import AroundText, TextEncoder
 from artifactstore.sources import add
-from artifactstore.store.blobs import materialise
+from artifactstore.store.blobs import materialised
 from artifactstore.store.refs import resolve
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, reasons
@@ -136,7 +136,8 @@ class SliceInputs:
 
     def table(self, tokens: Tokens) -> pa.Table:
         (entry,) = resolve(self._store, tokens.artifact).manifest.files
-        return map_table(Path(materialise(self._store, entry.digest)))
+        with materialised(self._store, entry) as file:
+            return map_table(Path(file))
 
     def task(self, slice_name: str) -> Task | None:
         return self._bound[slice_name].task

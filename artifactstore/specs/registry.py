@@ -38,6 +38,10 @@ def load_evaluator(name: str) -> "Evaluator":
     return cast("Evaluator", entry_point(name).load())
 
 
+def is_built_in(name: str) -> bool:
+    return entry_point(name).module.startswith(f"{ENGINE}.")
+
+
 def why_outdated(document: SpecDocument) -> ArtstoreError | None:
     """None also where the evaluator is not installed, since that says nothing of the machines that have it."""
     if document.spec.format == 1:

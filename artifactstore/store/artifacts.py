@@ -39,6 +39,8 @@ _KINDS: tuple[Kind, ...] = get_args(Kind)  # the most telling first
 ARTIFACTS = "artifacts"
 MANIFEST = "manifest.json"
 ONLY_NAMED = "only-named"
+PRUNED = "pruned"
+CONVERTED = "converted"  # a fact of a note: these weights are those of its parent, in another file
 TO_CONVERT = "only_to_convert"  # a fact of a note: nobody asked to keep these files, only what they convert to
 HEX = re.compile("[0-9a-f]{64}")
 ADDED = re.compile(r"added-(\d{4}-\d\d-\d\dT\d\d)(\d\d)(\d\dZ)")  # an empty file, so that listing it is reading it
@@ -54,6 +56,7 @@ class Artifact:
     volume: Volume = field(repr=False, compare=False)
     only_named: bool = field(default=False, repr=False, compare=False)  # without its bytes, on purpose
     added: str | None = field(default=None, repr=False, compare=False)  # to this store; 0.1.0 recorded no date
+    pruned: bool = field(default=False, repr=False, compare=False)  # only named, because `prune` freed its bytes
     # From the call that stored it: how much of its source is not in it, by reason.
     left_out: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
 
@@ -105,17 +108,22 @@ class Artifact:
 
     def get(self, dest: Path | str) -> Path:
         """Copy the files into the new or empty folder `dest`, checking each."""
-        self.require_bytes(self.manifest.files)
         with keeping(self.volume, self.digest):
             if not has_artifact(self.volume, self.digest):
                 raise BadInputError(f"{short(self.digest)} has been removed from the store", "Add or pull it again.")
+            load_artifact(self.volume, self.digest).require_bytes(self.manifest.files)
             check_out(self.volume, self.manifest, Path(dest))
         return Path(dest)
 
     def require_bytes(self, entries: Iterable[Entry]) -> None:
         """Refuse files that were never meant to be here, in other words than those for damage."""
+        source = self.origins[0] if self.origins else "SOURCE"
+        if self.pruned:  # even if it shares them with another artifact, since gc does not keep them for this one
+            raise BadInputError(
+                f"The {self.kind} {short(self.digest)} was pruned, so its files are no longer in this store",
+                hint=f"Bring them back with `artstore add {shlex.quote(source)}`, or pull them from a backup.",
+            )
         if self.only_named and any(blob_size(self.volume, entry.digest) is None for entry in entries):
-            source = self.origins[0] if self.origins else "SOURCE"
             raise BadInputError(
                 f"{short(self.digest)} is only named in this store: it was pulled without its files, or converted",
                 hint=f"Bring them in with `artstore add {shlex.quote(source)}`.",
@@ -166,7 +174,8 @@ def find_artifact(volume: Volume, digest: Digest) -> Artifact | None:
     manifest = decode(data, Manifest, f"The manifest in {folder}")
     parsed = tuple(decode(note, Note, f"A note in {folder}") for note in notes)
     added = next((":".join(found.groups()) for name in names if (found := ADDED.fullmatch(name))), None)
-    return Artifact(digest, manifest, parsed, tuple(notes), volume, ONLY_NAMED in names, added)
+    pruned = PRUNED in names
+    return Artifact(digest, manifest, parsed, tuple(notes), volume, pruned or ONLY_NAMED in names, added, pruned)
 
 
 def load_artifact(volume: Volume, digest: Digest) -> Artifact:
@@ -257,9 +266,17 @@ def _publish(volume: Volume, manifest: bytes, notes: Iterable[bytes], *, only_na
         publish_or_repair(volume, {manifest_name(digest): manifest})
         publish_or_repair(volume, encoded)
         if not only_named:
-            with suppress(FileNotFoundError):
-                os.unlink(volume.path(f"{folder}/{ONLY_NAMED}"))
+            _unmark(volume, folder)
         return load_artifact(volume, digest)
+
+
+def _unmark(volume: Volume, folder: str) -> None:
+    """The artifact has its files. If a power cut brought `pruned` back, gc would free them again."""
+    with suppress(FileNotFoundError):
+        os.unlink(volume.path(f"{folder}/{ONLY_NAMED}"))
+    with suppress(FileNotFoundError):
+        os.unlink(volume.path(f"{folder}/{PRUNED}"))
+        volume.disk.flush_names([f"{folder}/{PRUNED}"])
 
 
 def publish_or_repair(volume: Volume, files: dict[str, bytes]) -> None:

@@ -1,35 +1,42 @@
-"""Blobs, named by the SHA-256 of their bytes. No other module knows that a blob is a plain file.
+"""Blobs, named by the SHA-256 of their bytes. No module above the store knows whether one is a plain file or packed.
 
-Read one with `open_blob` or `read_blob`, and give it to a library that needs a path with `materialise`. A blob that is
+Read one with `open_blob` or `read_blob`, and give it to a library that needs a path with `materialised`. A blob that is
 already there is checked before it is relied on, and a damaged one is set aside once a good copy is at hand.
+Where a blob has both files, as after a crash, the plain one counts. A packed blob whose base is missing is missing.
 """
 
 import errno
 import fcntl
+import hashlib
 import io
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from artifactstore.progress import Advance
 from artifactstore.store import cache
 from artifactstore.store.cache import STAMPS, Stamp, stamp_of
-from artifactstore.store.disk import blocks_of, fresh_stat, open_fresh, read_record, unique_path, write_all
-from artifactstore.store.hashing import LARGE, hash_blocks, hash_file, spread
+from artifactstore.store.disk import blocks_of, exists, fresh_stat, list_folder, open_fresh, unique_path, write_all
+from artifactstore.store.hashing import LARGE, Sink, hash_blocks, hash_file, spread
+from artifactstore.store.packed import DecodedStream, PackedFile, read_footer, undecodable
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry
 from manifests.digest import Digest, digest_of, short, to_hex
 from manifests.errors import IntegrityError
 
 BLOBS = "blobs"
+PACKED = "packed"
 DAMAGED = "damaged"
+SETTING_BYTES = 4096
 FICLONE = 0x40049409
 REPAIR_HINT = "Add a good copy of the file again, or see `artstore verify` for all that is affected and other repairs."
+_NO_FILE = (FileNotFoundError, NotADirectoryError)
+_UNDECODABLE: Stamp = (-1, 0, 0, 0, 0)
 
 
 def blob_name(digest: Digest) -> str:
@@ -37,17 +44,126 @@ def blob_name(digest: Digest) -> str:
     return f"{BLOBS}/{digits[:2]}/{digits}"
 
 
-def open_blob(volume: Volume, digest: Digest, what: str = "A blob") -> BinaryIO:
-    """The bytes, seekable and not yet checked. `what` names them in an error."""
+def packed_name(digest: Digest) -> str:
+    return f"{PACKED}/{to_hex(digest)}"
+
+
+class PlainFile:
+    """What a `PackedFile` offers, for a blob that is not packed."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        return os.pread(self.descriptor, length, offset)
+
+
+class OpenBlob(ExitStack):
+    """A blob's file and those of all its bases. They stay as they are, whatever is packed or freed meanwhile."""
+
+    def __init__(self, volume: Volume, digest: Digest, packed: str | None = None) -> None:
+        """`FileNotFoundError` if one is missing. `packed` is a file to read in place of the blob's own."""
+        super().__init__()
+        self._volume = volume
+        self._sources: dict[Digest, PlainFile | PackedFile] = {}
+        self._descriptors: list[int] = []
+        self.callback(self._forget)
+        try:
+            try:
+                self.source = self._open(digest, (), packed)
+            except FileNotFoundError:  # it may have been unpacked or coded anew between two looks
+                self._forget()
+                self.source = self._open(digest, (), packed)
+        except BaseException:
+            self.close()
+            raise
+
+    def blocks(self) -> Iterable[bytes | memoryview]:
+        if isinstance(self.source, PlainFile):
+            return blocks_of(self.source.descriptor)
+        return self.enter_context(closing(self.source.blocks()))
+
+    def stream(self) -> BinaryIO:
+        """The bytes from their start, as a file that takes over the closing of this."""
+        if isinstance(self.source, PackedFile):
+            stream: BinaryIO = io.BufferedReader(DecodedStream(self.source, partial(_close_all, [*self._descriptors])))
+        else:
+            os.lseek(self.source.descriptor, 0, os.SEEK_SET)
+            stream = open(self.source.descriptor, "rb")  # noqa: SIM115 (the caller closes it)
+        self._descriptors.clear()
+        return stream
+
+    def stamp(self) -> Stamp:
+        """It moves whenever that of any of the files does."""
+        own, *others = (stamp_of(os.fstat(descriptor)) for descriptor in self._descriptors)
+        if isinstance(self.source, PlainFile):
+            return own
+        together = int.from_bytes(hashlib.sha256(repr((own, others)).encode()).digest()[:7])
+        return self.source.size, max(stamp[1] for stamp in (own, *others)), together, own[3], own[4]
+
+    def _open(self, digest: Digest, above: tuple[Digest, ...], packed: str | None = None) -> PlainFile | PackedFile:
+        if digest in above:
+            raise undecodable(digest, "it is its own base")
+        if digest not in self._sources and not packed:
+            with suppress(FileNotFoundError):
+                self._sources[digest] = PlainFile(self._descriptor(_file(self._volume, digest)))
+        if digest not in self._sources:
+            descriptor = self._descriptor(packed or self._volume.path(packed_name(digest)))
+            footer = read_footer(descriptor, digest)
+            bases = [self._open(base, (*above, digest)) for base in footer.bases]
+            self._sources[digest] = PackedFile(descriptor, footer, bases)
+        return self._sources[digest]
+
+    def _descriptor(self, file: str) -> int:
+        self._descriptors.append(open_fresh(file))
+        return self._descriptors[-1]
+
+    def _forget(self) -> None:
+        self._sources.clear()
+        _close_all(self._descriptors)
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
+
+
+@contextmanager
+def _opened(volume: Volume, digest: Digest, what: str) -> Iterator[OpenBlob]:
+    """Whatever is wrong with the blob becomes the one error for that."""
     try:
-        return open(open_fresh(_file(volume, digest)), "rb", buffering=0)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        blob = OpenBlob(volume, digest)
+    except (*_NO_FILE, IsADirectoryError, IntegrityError):
+        raise broken(volume, digest, what) from None
+    try:
+        with blob:
+            yield blob
+    except (IsADirectoryError, IntegrityError):
         raise broken(volume, digest, what) from None
 
 
-def materialise(volume: Volume, digest: Digest) -> str:
-    """The path of a read-only file that holds the bytes, not yet checked, for as long as the store keeps the blob."""
-    return _file(volume, digest)
+def open_blob(volume: Volume, digest: Digest, what: str = "A blob") -> BinaryIO:
+    """The bytes, seekable and not yet checked. `what` names them in an error."""
+    with _opened(volume, digest, what) as blob:
+        return blob.stream()
+
+
+def plain_file(volume: Volume, digest: Digest) -> str | None:
+    """The read-only file that holds the bytes, not yet checked, unless the blob is packed. A pin keeps it plain."""
+    file = _file(volume, digest)
+    return file if os.access(file, os.F_OK) or exists(file) or not exists(volume.path(packed_name(digest))) else None
+
+
+@contextmanager
+def materialised(volume: Volume, entry: Entry) -> Iterator[str]:
+    """The plain file or else, while this lasts, a decoded copy."""
+    if file := plain_file(volume, entry.digest):
+        yield file
+        return
+    with volume.scratch() as folder:
+        with volume.disk.new_file(copy := unique_path(str(folder))) as target:
+            decode_blob(volume, entry, partial(write_all, target))
+        yield copy
 
 
 def blob_size(volume: Volume, digest: Digest) -> int | None:
@@ -58,44 +174,71 @@ def blob_size(volume: Volume, digest: Digest) -> int | None:
 
 def copy_blob(volume: Volume, entry: Entry, target: int, advance: Advance) -> None:
     """Fill an empty, open file, and check what went into it."""
-    with open_blob(volume, entry.digest, entry.path) as blob:
-        if entry.size >= LARGE and _reflink(blob.fileno(), target):
+    with _opened(volume, entry.digest, entry.path) as blob:
+        if entry.size >= LARGE and isinstance(blob.source, PlainFile) and _reflink(blob.source.descriptor, target):
             found = hash_blocks(blocks_of(target), advance)
         else:
-            found = hash_blocks(blocks_of(blob.fileno()), advance, partial(write_all, target))
+            found = hash_blocks(blob.blocks(), advance, partial(write_all, target))
     if found != entry.digest:
         raise broken(volume, entry.digest, entry.path)
 
 
+def decode_blob(volume: Volume, entry: Entry, sink: Sink | None = None, advance: Advance | None = None) -> None:
+    """Hand all the bytes to `sink`, and then raise unless they were the right ones."""
+    with _opened(volume, entry.digest, entry.path) as blob:
+        found = hash_blocks(blob.blocks(), advance, sink)
+    if found != entry.digest:
+        raise broken(volume, entry.digest, entry.path)
+
+
+def decode_headers(volume: Volume, entry: Entry, target: int) -> None:
+    """Fill an empty file with a safetensors file's header and its smallest tensors, which may be settings."""
+    with _opened(volume, entry.digest, entry.path) as blob:
+        source = blob.source
+        header_end = 8 + int.from_bytes(source.read_at(0, 8), "little")
+        if isinstance(source, PlainFile):  # it has just been unpacked
+            return decode_blob(volume, entry, partial(write_all, target))
+        for start, length in source.spans():
+            if start < header_end or length <= SETTING_BYTES:
+                os.lseek(target, start, os.SEEK_SET)
+                write_all(target, source.read_at(start, length))
+        return os.ftruncate(target, entry.size)
+
+
 def open_checked(volume: Volume, entry: Entry) -> BinaryIO:
     """The bytes, once they have been hashed in full."""
-    blob = open_blob(volume, entry.digest, entry.path)
-    if hash_blocks(blocks_of(blob.fileno())) != entry.digest:
-        blob.close()
-        raise broken(volume, entry.digest, entry.path)
-    blob.seek(0)
-    return io.BufferedReader(cast(io.RawIOBase, blob))
+    with _opened(volume, entry.digest, entry.path) as blob:
+        if hash_blocks(blob.blocks()) == entry.digest:
+            return blob.stream()
+    raise broken(volume, entry.digest, entry.path)
 
 
 def blob_stamp(volume: Volume, digest: Digest) -> Stamp | None:
-    try:
+    with suppress(*_NO_FILE):
         return stamp_of(fresh_stat(_file(volume, digest)))
-    except (FileNotFoundError, NotADirectoryError):
+    try:
+        with OpenBlob(volume, digest) as blob:
+            return blob.stamp()
+    except _NO_FILE:
         return None
+    except (IsADirectoryError, IntegrityError):
+        return _UNDECODABLE
 
 
 def may_have_blob(volume: Volume, digest: Digest) -> bool:
     """Quick, and wrong at times on a network file system, so only for where either answer is safe."""
-    return os.access(_file(volume, digest), os.F_OK)
+    return os.access(_file(volume, digest), os.F_OK) or os.access(volume.path(packed_name(digest)), os.F_OK)
 
 
-def fault_of(volume: Volume, digest: Digest, advance: Advance | None = None) -> str | None:
-    """Hash a blob in full, and say whether it is "missing" or "damaged"."""
+def fault_of(volume: Volume, digest: Digest, advance: Advance | None = None, packed: str | None = None) -> str | None:
+    """Hash a blob in full, or the file `packed` in its place, and say whether it is "missing" or "damaged"."""
     try:
-        with open(open_fresh(_file(volume, digest)), "rb", buffering=0) as blob:
-            return None if hash_blocks(blocks_of(blob.fileno()), advance) == digest else "damaged"
+        with OpenBlob(volume, digest, packed) as blob:
+            return None if hash_blocks(blob.blocks(), advance) == digest else "damaged"
     except FileNotFoundError:
         return "missing"
+    except IntegrityError:
+        return "damaged"
     except OSError as error:
         if error.errno not in (errno.EIO, errno.EISDIR, errno.ENOTDIR):
             raise
@@ -116,8 +259,8 @@ def broken(volume: Volume, digest: Digest, what: str = "A blob") -> IntegrityErr
 
 
 def read_blob(volume: Volume, digest: Digest) -> bytes:
-    with suppress(FileNotFoundError, IntegrityError):
-        if digest_of(data := read_record(_file(volume, digest))) == digest:
+    with _opened(volume, digest, "A blob") as blob:
+        if digest_of(data := b"".join(blob.blocks())) == digest:
             return data
     raise broken(volume, digest)
 
@@ -150,17 +293,25 @@ def absorb(volume: Volume, files: Mapping[str, Path]) -> list[Entry]:
 
 def flush_blobs(volume: Volume, digests: Iterable[Digest]) -> None:
     """Before a record relies on blobs that were already there: their writer may not have flushed their names yet."""
-    if names := [blob_name(digest) for digest in digests]:
+    packed = set(list_folder(volume.path(PACKED)))
+    names = [
+        packed_name(digest) if to_hex(digest) in packed and not plain_file(volume, digest) else blob_name(digest)
+        for digest in digests
+    ]
+    if names:
         volume.disk.flush_names(names)
 
 
 def publish_blobs(volume: Volume, staging: str, staged: Mapping[Digest, str]) -> None:
     """Publish hashed files. Afterwards each digest has a sound blob, whatever held its name before."""
-    taken = [digest for digest in staged if may_have_blob(volume, digest)]
-    for digest in taken:
-        if fault_of(volume, digest) == "damaged":
+    faults = {digest: fault_of(volume, digest) for digest in staged if may_have_blob(volume, digest)}
+    packed = {digest for digest, fault in faults.items() if not fault and not plain_file(volume, digest)}
+    for digest, fault in faults.items():
+        if fault == "damaged":
             set_aside(volume, staging, blob_name(digest))
-    volume.disk.publish(staging, {blob_name(digest): file for digest, file in staged.items()})
+    volume.disk.publish(staging, {blob_name(digest): file for digest, file in staged.items() if digest not in packed})
+    if packed:
+        flush_blobs(volume, packed)
 
 
 def set_aside(volume: Volume, staging: str, name: str) -> None:

@@ -16,12 +16,13 @@ MAX_THREADS = 16
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+Sink = Callable[[bytes | memoryview], None]
 
 WRITE_BEHIND = 1 << 23
 
 
 def hash_blocks(
-    blocks: Iterable[bytes], advance: Advance | None = None, sink: Callable[[bytes], None] | None = None
+    blocks: Iterable[bytes | memoryview], advance: Advance | None = None, sink: Sink | None = None
 ) -> Digest:
     """Each block is also handed to `sink`."""
     hasher = hashlib.sha256()
@@ -67,21 +68,23 @@ def spread(
             pool.shutdown(cancel_futures=True)
 
 
-def stage_stream(disk: Disk, staging: str, blocks: Iterable[bytes], advance: Advance) -> tuple[Digest, str]:
+def stage_stream(
+    disk: Disk, staging: str, blocks: Iterable[bytes | memoryview], advance: Advance
+) -> tuple[Digest, str]:
     """The content's digest, and its new file in `staging`."""
     file = unique_path(staging)
     with disk.new_file(file) as descriptor:
-        return hash_blocks(blocks, advance, _EagerWriter(descriptor).write), file
+        return hash_blocks(blocks, advance, EagerWriter(descriptor).write), file
 
 
-class _EagerWriter:
+class EagerWriter:
     """Starts the disk on each stretch as soon as it is written, so that little is left for the flush at the end."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.written = self.started = 0
 
-    def write(self, block: bytes) -> None:
+    def write(self, block: bytes | memoryview) -> None:
         write_all(self.descriptor, block)
         self.written += len(block)
         if sys.platform == "linux" and self.written - self.started >= WRITE_BEHIND:

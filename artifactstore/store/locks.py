@@ -132,6 +132,14 @@ def live_leases(disk: Disk, role: Role) -> list[Lease]:
     return live
 
 
+def end_dead_scratch(disk: Disk) -> None:
+    """Free at once what killed processes of this machine had in their folders, such as decoded weights."""
+    with suppress(OSError):  # gc will
+        for lease in Lease.all(disk):
+            if lease.role == "scratch" and lease.known_dead():
+                lease.end()
+
+
 def _take(disk: Disk, role: Role) -> Lease:
     while True:
         disk.make_folders(disk.root, LEASES)

@@ -5,7 +5,9 @@ A withdrawal ends the versions so far, and deletes none of their records, so no 
 
 import os
 import re
+import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 from urllib.parse import unquote
 
@@ -87,7 +89,14 @@ def recorded_numbers(volume: Volume, name: str) -> tuple[int, set[int]]:
 
 def all_names(volume: Volume) -> list[str]:
     listed = set(filter(is_name, map(unquote, list_folder(volume.path(NAMES)))))
-    return sorted(name for name in listed if os.path.isdir(volume.path(_folder(name))))
+    return sorted(name for name in listed if _is_folder(volume.path(_folder(name))))
+
+
+def _is_folder(path: str) -> bool:
+    """Unlike `os.path.isdir`, this raises an I/O error, which would otherwise hide a name from `prune`."""
+    with suppress(FileNotFoundError):
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    return False
 
 
 def histories(volume: Volume) -> dict[str, list[Tag]]:

@@ -20,9 +20,9 @@ _BEFORE_MARKER = re.compile(rf"{LEASES}|\.gitignore|lost\+found|\.DS_Store|[0-9a
 
 
 class StoreFormat(Record, frozen=True):
-    """`store.json`: the oldest format whose readers misread nothing in the store. 2 is for newer specs and notes."""
+    """`store.json`: the oldest format whose readers misread nothing in the store. docs/format.md has each."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
 
 
 def find_root(path: Path | str | None) -> Path:
@@ -60,7 +60,7 @@ class Volume:
         except (FileNotFoundError, IntegrityError):
             raise IntegrityError(f"{self.path(MARKER)} is missing or damaged", "Run `artstore repair`.") from None
 
-    def raise_format(self, needed: Literal[2]) -> None:
+    def raise_format(self, needed: Literal[2, 3]) -> None:
         """Before the first write that an older artstore would misread. It refuses the store from then on."""
         if self.read_format() < needed:
             with self._staging() as staging:

@@ -11,7 +11,7 @@ import pytest
 from artifactstore.store import disk
 
 CHANGES = ("open", "write", "fchmod", "chmod", "link", "unlink", "rename", "mkdir", "rmdir")
-READS = ("read", "stat", "lstat", "listdir", "scandir")
+READS = ("read", "pread", "stat", "lstat", "listdir", "scandir")
 
 
 @contextmanager

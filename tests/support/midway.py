@@ -1,4 +1,4 @@
-"""Damage to a blob after it was checked, and before the step that reads it."""
+"""Damage to a blob after it was checked, or a rival's work, just before the step that it would upset."""
 
 
 def damage_before(monkeypatch, module, step, blob):
@@ -11,3 +11,15 @@ def damage_before(monkeypatch, module, step, blob):
         return real(*arguments, **options)
 
     monkeypatch.setattr(module, step, damaging)
+
+
+def once_before(monkeypatch, module, step, rival):
+    """Call `rival` just before the step is first taken."""
+    real = getattr(module, step)
+
+    def preceded(*arguments, **options):
+        monkeypatch.setattr(module, step, real)
+        rival()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(module, step, preceded)

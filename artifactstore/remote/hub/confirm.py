@@ -7,6 +7,7 @@ large file is merely its uploader's word, so it can refute a file but never conf
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from artifactstore.progress import Advance, track
@@ -84,8 +85,9 @@ class Confirmer:
     def _compare_xet_hash(self, upload: Upload, file: HubFile, advance: Advance) -> None:
         if KNOWN.recall(upload.store, str(file.xet_hash)) != upload.digest:
             upload.require_intact()
-            if xet_hash_of(str(upload.file_or_bytes())) != file.xet_hash:
-                raise self._differs(upload, "its Xet hash")
+            with ExitStack() as held:
+                if xet_hash_of(str(upload.file_or_bytes(held))) != file.xet_hash:
+                    raise self._differs(upload, "its Xet hash")
         advance(upload.size)
 
     def _read_back(self, commit: str, upload: Upload, file: HubFile, advance: Advance) -> None:

@@ -11,6 +11,7 @@ import time
 from base64 import b64encode
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -149,7 +150,9 @@ def stage(
             large.append(upload)
     if large:
         send = _send_by_xet if uses_xet() else _send_by_lfs
-        for upload, (xet_hash, digest) in zip(large, send(client, large, advance), strict=True):
+        with ExitStack() as held:
+            sent = send(client, large, advance, held)
+        for upload, (xet_hash, digest) in zip(large, sent, strict=True):
             upload.require(digest)
             algorithm, oid = ("xet", xet_hash) if modes[upload.path] == "xet" else ("sha256", to_hex(digest))
             pointer = {"path": upload.path, "algo": algorithm, "oid": oid, "size": upload.size}
@@ -192,18 +195,18 @@ def _sample(upload: Upload) -> str:
         return b64encode(file.read(SAMPLE_BYTES)).decode()
 
 
-def _send_by_lfs(client: Client, uploads: Sequence[Upload], advance: Advance) -> list[Sent]:
-    additions = [CommitOperationAdd(upload.path, upload.file_or_bytes()) for upload in uploads]
+def _send_by_lfs(client: Client, uploads: Sequence[Upload], advance: Advance, held: ExitStack) -> list[Sent]:
+    additions = [CommitOperationAdd(upload.path, upload.file_or_bytes(held)) for upload in uploads]
     with with_limits(advance):
         revision = client.address.revision
         client.api.preupload_lfs_files(**client.repo, additions=additions, revision=revision, free_memory=False)
     return [Sent(None, from_hex(addition.upload_info.sha256.hex())) for addition in additions]
 
 
-def _send_by_xet(client: Client, uploads: Sequence[Upload], advance: Advance) -> list[Sent]:
+def _send_by_xet(client: Client, uploads: Sequence[Upload], advance: Advance, held: ExitStack) -> list[Sent]:
     """Each file's Xet hash and SHA-256 come from the one pass that sends it."""
     # Driven from here, since hf_xet waits for ever on some stalled requests and the library shows nothing to watch.
-    sources = [upload.read() if upload.size <= READ_AT_ONCE else upload.file_or_bytes() for upload in uploads]
+    sources = [upload.read() if upload.size <= READ_AT_ONCE else upload.file_or_bytes(held) for upload in uploads]
     session = xet_session()
     with client.explaining_xet():
         commit = session.new_upload_commit(**client.xet_access("write"))

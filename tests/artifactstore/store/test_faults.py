@@ -5,19 +5,22 @@ import os
 import random
 import shutil
 import signal
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
 
 from artifactstore import Store
 from artifactstore.results.find import artifact_or_result
+from artifactstore.space import encoding
 from artifactstore.store import disk, ingest, locks
-from artifactstore.store.blobs import read_blob
+from artifactstore.store.blobs import open_blob, read_blob
+from artifactstore.store.links import link_artifact
 from artifactstore.store.specs import is_sealed, stored_specs
 from manifests.digest import digest_of
-from manifests.errors import ArtstoreError
+from manifests.errors import ArtstoreError, BadInputError, StoreBusyError
 from tests.support.faults import Trace, at_step, steps
+from tests.support.packing import WEIGHTS, bases_of, checkpoint, store_format, weights_of
 from tests.support.stored import (
     add_files,
     contents,
@@ -85,9 +88,68 @@ class Collecting:
         return stored_specs(store._volume) == [self.kept.digest] and len(store.ls()) == 3
 
 
-@pytest.fixture(params=[Adding, Sealing, Collecting])
+class Packing:
+    """Packs two versions of a name, the second against the first."""
+
+    FILES = [{WEIGHTS: checkpoint(step, elements=1024)[WEIGHTS]} for step in range(2)]
+
+    def set_up(self, store):
+        add_files(store, OLD, name="old")
+        self.first, self.second = (add_files(store, files, name="run", kind="checkpoint") for files in self.FILES)
+
+    def run(self, store):
+        store.pack("run@*")
+
+    def check_whole(self, store):
+        store.gc()  # which must not take a half-done step for garbage
+        first, second = (store.resolve(each.digest) for each in (self.first, self.second))
+        assert contents(second) == self.FILES[1]
+        assert (first.pruned and isinstance(self, Pruning)) or contents(first) == self.FILES[0]
+        assert store_format(store) == 3 or not (first.pruned or list((store.root / "packed").glob("*")))
+
+    def is_done(self, store):
+        return len(store.packed()) == 2 and bases_of(store, self.second) == (weights_of(self.first),)
+
+
+class Unpacking(Packing):
+    def set_up(self, store):
+        super().set_up(store)
+        store.pack()
+
+    def run(self, store):
+        store.unpack("run@*")
+
+    def is_done(self, store):
+        return not store.packed()
+
+
+class Pruning(Unpacking):
+    """Prunes the first version, so that the second must be packed anew."""
+
+    def run(self, store):
+        store.prune("run@v1")
+
+    def is_done(self, store):
+        return store.resolve("run@v1").pruned and bases_of(store, self.second) == ()
+
+
+class BringingBack(Pruning):
+    def set_up(self, store):
+        super().set_up(store)
+        super().run(store)
+        write_tree("again", self.FILES[0])
+
+    def run(self, store):
+        store.add("again", kind="checkpoint", name="back")
+
+    def is_done(self, store):
+        return not (first := store.resolve("back")).pruned and contents(first) == self.FILES[0]
+
+
+@pytest.fixture(params=[Adding, Sealing, Collecting, Packing, Unpacking, Pruning, BringingBack])
 def job(request, monkeypatch):
     monkeypatch.setattr(ingest, "LARGE", 20)
+    monkeypatch.setattr(encoding, "SAMPLES", 1)  # further samples would only repeat the same reads
     write_tree("source", NEW)
     job = request.param()
     job.set_up(Store("before"))
@@ -201,6 +263,46 @@ def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
         after = restored(trace.after_power_cut(trace.moments[-1]))
         assert job.is_done(after)
         assert after.verify().ok
+
+
+@pytest.mark.parametrize("job", [Packing, Unpacking, Pruning], indirect=True)
+def test_gc_and_the_start_of_a_run_at_any_step(job, monkeypatch):
+    def intrude():
+        with suppress(StoreBusyError):  # each would wait, since the job holds a lock
+            rival.gc()
+        for artifact, files in zip((job.first, job.second), job.FILES, strict=True):
+            with suppress(StoreBusyError, BadInputError):  # or it has been pruned
+                linked = runs.enter_context(link_artifact(rival._volume, artifact.digest))
+                inputs.append((linked, files))
+
+    monkeypatch.setattr(locks, "WAIT_LIMIT", 0)
+    monkeypatch.setattr(locks, "DRAIN_LIMIT", 0)
+    begun = 0
+    for step in range(count_steps(job)):
+        store, rival, inputs = fresh_store(), Store("store"), []
+        with ExitStack() as runs, steps(at_step(step, intrude)):
+            job.run(store)
+            for linked, files in inputs:
+                assert read_tree(linked.folder) == files
+                linked.require_unchanged()
+            begun += len(inputs)
+        check_and_retry(job, store)
+    assert begun > 3
+
+
+@pytest.mark.parametrize("job", [Packing, Unpacking, Pruning], indirect=True)
+def test_the_whole_job_at_any_step_of_a_reader_who_holds_no_pin(job):
+    def read():
+        with open_blob(store._volume, weights_of(job.second)) as blob:
+            return blob.read()
+
+    store, names = fresh_store(), []
+    with steps(names.append, reads=True):
+        read()
+    for step in range(len(names)):
+        store = fresh_store()
+        with steps(at_step(step, lambda: job.run(Store("store"))), reads=True):
+            assert read() == job.FILES[1][WEIGHTS]
 
 
 def test_a_kill_while_a_store_is_being_made_does_not_spoil_the_folder():

@@ -45,8 +45,8 @@ def test_a_path_that_holds_other_things_is_not_made_a_store(path):
 
 
 def test_a_store_of_a_newer_format_is_refused():
-    with pytest.raises(BadInputError, match="is in format 3"):
-        Store(write_tree("future", {"store.json": b'{"format":3}'}))
+    with pytest.raises(BadInputError, match="is in format 4"):
+        Store(write_tree("future", {"store.json": b'{"format":4}'}))
 
 
 def failing_with(code):
