@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from artifactstore.cli.render import table
 from artifactstore.cli.summary import gate_words
 from artifactstore.text import day, number, printable
-from manifests.digest import short
+from manifests.digest import PREFIX, Digest, short
 
 if TYPE_CHECKING:
     from artifactstore.api import Line
@@ -32,7 +32,8 @@ def as_table(lines: Sequence["Line"]) -> list[str]:
 
 def as_csv(lines: Sequence["Line"]) -> bytes:
     """With the mark by which Excel knows UTF-8."""
-    writer = csv.writer(text := io.StringIO())
+    # Gnumeric guesses the separator from what follows the first quoted cell, so the header is quoted too.
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(CSV_COLUMNS)
     for line in lines:
         own: dict[str, object] = dict(zip(("ci95_low", "ci95_high"), line.ci95 or (None, None), strict=True))
@@ -53,6 +54,7 @@ def _row(line: "Line") -> tuple[str, ...]:
 def _model(name: str, source: str | None, *remarks: str) -> str:
     """With its source, unless its name says as much."""
     source = (source or name).removeprefix("store:")
+    source = short(Digest(source)) if source.startswith(PREFIX) else source
     known = [*([] if name.endswith((source, source.replace("@", "."))) else [source]), *remarks]
     return f"{name} ({', '.join(known)})" if known else name
 
