@@ -12,7 +12,7 @@ import msgspec
 
 from artifactstore import Store
 from artifactstore.cli.app import App, ask, complete_ref, pass_app
-from artifactstore.cli.render import is_terminal, table
+from artifactstore.terminal import is_terminal, table
 from artifactstore.text import count, printable, size
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NewerFormatError
