@@ -6,6 +6,7 @@ import pytest
 
 from artifactstore import Store
 from artifactstore.remote.layout import artifact_folder
+from tests.support.packing import WEIGHTS, add_run
 from tests.support.stored import add_files, blob_path, contents, flip_byte
 
 
@@ -40,6 +41,16 @@ def test_a_backup_has_one_layout_and_restores_names_and_odd_files(remote, store,
     assert there[f"{artifact_folder(model.digest)}/weights.bin"] == model_files["weights.bin"]
     assert [contents(Store("new").resolve(ref)) for ref in ("model@v1", "model")] == [model_files, odd]
     assert remote.json("push", "--all", remote.address)["uploaded_files"] == 0
+
+
+def test_packed_weights_arrive_as_plain_files(remote, store):
+    run = add_run(store, 2, elements=32768)
+    files = contents(run[-1])
+    assert store.pack("run@*").files
+
+    remote.run("push", "run", remote.address)
+
+    assert remote.files()[f"{artifact_folder(run[-1].digest)}/{WEIGHTS}"] == files[WEIGHTS]
 
 
 def test_check_is_safe_only_while_all_is_there(remote, store, model):
