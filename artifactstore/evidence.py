@@ -49,11 +49,14 @@ def require_met_for(store: Volume, sealed: SealedResult, artifact: Artifact, ref
     same = [each for each in spec.models if any(_holds(store, artifact, own) for own in artifacts_of(each, sources))]
     if any(each.name in passed and _is_as_stored(each) for each in same):
         return
-    hint = f"It is met for {listed(passed)}."
+    hint = f"The gate is met for {listed(passed) or 'no model by the rules of today'}."
     if not same:
-        raise BadInputError(f"{ref} is not among the models of {label}", hint.replace("It", "Its gate", 1))
+        raise BadInputError(f"{ref} is not among the models of {label}", hint)
     if altered := [each.name for each in same if each.name in passed]:
-        raise GateError(f"The gate of {label} is met for {listed(altered)}, which is {ref} with other settings")
+        raise GateError(
+            f"The gate of {label} is met for {listed(altered)}, which is {ref} with other settings",
+            hint="Evaluate it as it is stored, or tag it without --because.",
+        )
     raise GateError(f"The gate of {label} is not met for {ref}, which is {listed([m.name for m in same])} there", hint)
 
 

@@ -106,7 +106,7 @@ def all_outcomes(store: Volume) -> list[Outcome]:
     found = outcomes(store, specs)
     pulled = records.read_each([spec for spec in specs if spec not in found], lambda spec: _if_pulled(store, spec))
     for spec in pulled:
-        with records.passing_over(), suppress(PermissionError):  # a reader may not write to the store
+        with records.passing_over(), suppress(OSError):  # a reader may not write to the store
             if adopt_result(store, load_spec(store, spec)):
                 found |= outcomes(store, [spec])
     if strangers := [spec for spec in pulled if spec not in found]:
@@ -184,7 +184,7 @@ def _is_untouched(store: Volume, outcome: Outcome) -> bool:
 
 def _has_settled(outcome: Outcome, began: int) -> bool:
     """Stamps are taken after reading, so they vouch only for a file that was last changed before that began."""
-    return all(stamp is None or is_settled(stamp, began) for stamp in outcome.stamps.values())
+    return all(stamp and is_settled(stamp, began) for stamp in outcome.stamps.values())
 
 
 def _read(store: Volume, digest: Digest) -> Outcome:
@@ -215,7 +215,8 @@ def artifacts_of(model: Model, sources: Mapping[str, ModelSource]) -> list[Diges
 
 
 def _lines(spec: Spec, result: Result, digest: Digest, date: str, sources: Mapping[str, ModelSource]) -> Iterator[Line]:
-    passed, best = met_by(spec, result), {(each.slice, each.best) for each in result.rankings}
+    is_met, best = all(check.met for check in result.gate), {(each.slice, each.best) for each in result.rankings}
+    winners = met_by(spec, result) if spec.any_candidate_will_do else None  # otherwise it is met by all or by none
     gates = {met: _gate(spec, result, met) for met in (True, False)}
     caveats = sum(caveat.weakens for caveat in caveats_of(spec, result))
     for each in result.comparisons:
@@ -232,7 +233,7 @@ def _lines(spec: Spec, result: Result, digest: Digest, date: str, sources: Mappi
             metric=each.metric,
             difference=each.headline.value,
             ci95=each.headline.ci95,
-            gate=gates[each.candidate in passed],
+            gate=gates[is_met if winners is None else each.candidate in winners],
             best=(each.slice, each.candidate) in best,
             caveats=caveats,
             baseline_source=baseline,
