@@ -28,7 +28,7 @@ from artifactstore.slices.where import find_column
 from artifactstore.sources import Source
 from artifactstore.store import names
 from artifactstore.store.artifacts import Artifact
-from artifactstore.store.refs import digest_start, resolve
+from artifactstore.store.refs import digest_start, is_every_version, resolve
 from artifactstore.store.volume import Volume
 from manifests.digest import PREFIX, Digest, short
 from manifests.errors import BadInputError, about
@@ -124,7 +124,8 @@ def _source(store: Volume | None, given: Any, *, of_model: bool) -> Any:
         return text
     if isinstance(given, str):
         # Before the store's names, which a pull may have brought from somebody else.
-        if of_model and _HUB_ID.fullmatch(text) and not os.path.isdir(text.partition("/")[0]):
+        may_be_on_hub = of_model and _HUB_ID.fullmatch(text) and not is_every_version(text)
+        if may_be_on_hub and not os.path.isdir(text.partition("/")[0]):
             return f"hf://{text}"
         if store and (names.history(store, text.partition("@")[0]) or digest_start(text)):
             return f"store:{text}"
