@@ -156,7 +156,8 @@ def _history_lines(store: Store, tags: Sequence[Tag]) -> list[str]:
         remarks = [f"withdrawn on {day(tag.withdrawn)}"] if tag.withdrawn else []
         remarks += [f"met the gate of spec {short(tag.because)}"] if tag.because else []
         with suppress(ArtstoreError):  # a version may outlive its artifact
-            remarks += training(store.resolve(tag.digest).facts, [tag.name])
+            artifact = store.resolve(tag.digest)
+            remarks += training(artifact.facts, [tag.name]) + ["pruned"] * artifact.pruned
         return tag.ref, short(tag.digest), day(tag.date), ", ".join(remarks)
 
     return [*table(("VERSION", "DIGEST", "DATE", "ABOUT"), map(row, tags)), ""] if tags else []

@@ -206,6 +206,8 @@ def tag_command(app: App, ref: str, name: str, because: str | None) -> None:
     tag = app.store.tag(ref, name, because=because)
     reason = f", which met the gate of spec {short(tag.because)}" if tag.because else ""
     app.report(tag, lambda: [f"{tag.ref} is {short(tag.digest)}{reason}"])
+    if app.store.resolve(tag.digest).pruned:
+        app.say("It was pruned, so the name has no files until they are added or pulled again.")
 
 
 @click.command("untag")

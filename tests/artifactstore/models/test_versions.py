@@ -6,6 +6,7 @@ import pytest
 
 from artifactstore.store import records
 from manifests.errors import BadInputError
+from tests.support.cli import in_this_process as run
 from tests.support.weights import write_checkpoint
 
 
@@ -45,12 +46,13 @@ def test_a_trainers_folders_give_their_steps_too(sweep):
 
 
 def test_versions_that_are_gone_are_left_out_by_name(lab, sweep):
-    lab.store.rm("run@v1", "run@v2", "run@v3", "run@v5")
+    lab.store.rm("run@v5")
+    assert run("prune", "run@v1", "run@v2", "run@v3", "--yes").code == 0
 
     spec = sweep("store:run@*")
 
     assert [each.name for each in spec.models[1:]] == ["lr.v4", "lr.v6"]
-    assert spec.caveats == ("Left out of lr: run@v1 to run@v3, run@v5 (removed, or never pulled).",)
+    assert spec.caveats == ("Left out of lr: run@v1 to run@v3 (pruned); run@v5 (removed, or never pulled).",)
 
 
 def test_a_name_without_versions_is_refused(lab, sweep):
