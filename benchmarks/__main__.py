@@ -13,6 +13,7 @@ NAMES = (
     "store",
     "scoring",
     "published",
+    "quantised",
     "slices",
     "chess",
     "activations",
