@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
+import msgspec
+
 from artifactstore.store import names, refs, specs
 from artifactstore.store.artifacts import Artifact as Artifact
 from artifactstore.store.artifacts import Files, all_artifacts, find_artifact
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from artifactstore.checkpoints.safetensors import Difference as Difference
     from artifactstore.damage.repair import Repairs as Repairs
     from artifactstore.damage.verify import Verification as Verification
+    from artifactstore.listing import Line as Line
     from artifactstore.recipes.prepare import PreparedSpec as PreparedSpec
     from artifactstore.recipes.recipe import Recipe
     from artifactstore.remote.pull import Pulled as Pulled
@@ -211,12 +214,11 @@ class Store:
         jobs: int | None = None,
     ) -> SealedResult:
         """As one person, who is asked unless the spec has its approval or its result already."""
-        from artifactstore.approval.approvals import require_one_person_enough
+        from artifactstore.approval.approvals import needs_own_approval
         from artifactstore.asking import show_and_ask
 
         ask, document = confirm or partial(show_and_ask, yes=yes), prepared.document
-        require_one_person_enough(self._volume, document)
-        if not self.keys.separate:
+        if needs_own_approval(self._volume, document):
             self.approve(document, key=key, confirm=lambda review: ask(replace(review, first_row=prepared.first_row)))
         return self.eval(document, key=key, devices=devices, jobs=jobs)
 
@@ -234,7 +236,7 @@ class Store:
         select: Select | None = None,
         exclude: Sequence[str] = (),
     ) -> Artifact:
-        """Store a file, a folder or an `hf://` address, without `.git` and whatever matches a pattern in `exclude`.
+        """Store a file, a folder, `hf://…` or `s3://…`, without `.git` and whatever matches a pattern in `exclude`.
 
         `select` picks from the sorted paths before any is read. A model in memory is stored with its `tokenizer`.
         """
@@ -291,7 +293,7 @@ class Store:
     def show(self, ref: str) -> Artifact | SpecSummary:
         """The artifact or the spec that a ref or a spec's file means."""
         artifact = find_artifact(self._volume, refs.identify(self._volume, ref))
-        return artifact or specs.summary_of(self._volume, self.spec(ref))
+        return artifact or self._with_outcomes([specs.summary_of(self._volume, self.spec(ref))])[0]
 
     @overload
     def ls(self, kind: Literal["spec"], *, name: str | None = None) -> list[SpecSummary]: ...
@@ -300,13 +302,22 @@ class Store:
     def ls(self, kind: Kind | Literal["spec"] | None = None, *, name: str | None = None) -> Sequence[object]:
         """The artifacts, or those of one kind or with a name that matches a pattern such as `run-*`; or the specs."""
         if kind == "spec":
-            return specs.all_specs(self._volume) if name is None else []
+            return self._with_outcomes(specs.all_specs(self._volume)) if name is None else []
         found = [artifact for artifact in all_artifacts(self._volume) if kind in (None, artifact.kind)]
         if name is None:
             return found
         tags = (tag for each, tags in names.histories(self._volume).items() if fnmatchcase(each, name) for tag in tags)
         named = {tag.digest for tag in tags if not tag.withdrawn}
         return [artifact for artifact in found if artifact.digest in named]
+
+    def _with_outcomes(self, summaries: list[SpecSummary]) -> list[SpecSummary]:
+        if not summaries:
+            return []
+        from artifactstore.listing import standings
+
+        known = standings(self._volume, [summary.digest for summary in summaries])
+        dated = (msgspec.structs.replace(summary, **known[summary.digest]._asdict()) for summary in summaries)
+        return sorted(dated, key=lambda summary: summary.date or "")
 
     def names(self) -> dict[Digest, list[str]]:
         """What each named artifact is called: `best` for a newest version, and `best@v1` for an earlier one."""
@@ -320,10 +331,17 @@ class Store:
         """A name's versions with their dates, from version 1 on, also those that were withdrawn."""
         return names.history(self._volume, name)
 
-    def tag(self, ref: str, name: str) -> Tag:
-        """Make an artifact the newest version of a name."""
+    def tag(self, ref: str, name: str, *, because: SpecRef | None = None) -> Tag:
+        """Make an artifact the newest version of a name. `because` is a spec whose gate it must have met."""
+        names.require_name(name)
+        sealed = None if because is None else self.result(because)
         with self._volume.writing():
-            return names.assign(self._volume, name, self.resolve(ref).digest)
+            artifact = self.resolve(ref)
+            if sealed:
+                from artifactstore.evidence import require_met_for
+
+                require_met_for(self._volume, sealed, artifact, ref)
+            return names.assign(self._volume, name, artifact.digest, sealed.result.spec if sealed else None)
 
     def untag(self, name: str) -> Tag:
         """Withdraw a name, and give its last version. Nothing is freed, and `name@vN` keeps its meaning."""
@@ -522,15 +540,32 @@ class Store:
     # Runs
 
     def eval(
-        self, spec: SpecRef, *, key: Key = None, devices: Sequence[int] | None = None, jobs: int | None = None
+        self,
+        spec: SpecRef,
+        *,
+        key: Key = None,
+        devices: Sequence[int] | None = None,
+        jobs: int | None = None,
+        sync: Path | str | None = None,
     ) -> SealedResult:
-        """Run an approved spec under a guardian, or give its result if it has one. This resumes a cancelled spec."""
+        """Run an approved spec under a guardian, or give its result if it has one. This resumes a cancelled spec.
+
+        With `sync`, it first takes the finished work at that remote, and then pushes its own there as it goes.
+        """
         from artifactstore.runs.devices import DeviceRequest
         from artifactstore.runs.supervisor import evaluate, resume_if_cancelled
 
         volume, document, runner = self._volume, self._fresh(spec), self.keys.own(key)
         resume_if_cancelled(volume, document, runner)
-        sealed = evaluate(volume, document, runner, DeviceRequest(devices, jobs))
+        run = partial(evaluate, volume, document, runner, DeviceRequest(devices, jobs))
+        if sync is None:
+            sealed = run()
+        else:
+            from artifactstore.remote.backend import open_remote
+            from artifactstore.runs.sync import Sync
+
+            with Sync(volume, document, runner, open_remote(str(sync), volume, to_write=True)) as syncing:
+                sealed = run(joined=syncing.joined)
         return self._with_caveats(sealed) if sealed else self.result(document)
 
     def work(
@@ -607,6 +642,12 @@ class Store:
         file = _file(spec)
         return replace(sealed, stale=staleness(self._volume, self.spec(sealed.result.spec), file)) if file else sealed
 
+    def results(self, *, model: str | None = None, slice: str | None = None) -> list[Line]:
+        """A line for each comparison in the store, oldest first, or only those of a model or on a slice."""
+        from artifactstore.evidence import results
+
+        return results(self._volume, model, slice)
+
     def _with_caveats(self, sealed: SealedResult) -> SealedResult:
         from artifactstore.caveats import caveats_of
 
@@ -651,7 +692,7 @@ class Store:
     def push(
         self,
         refs: Sequence[str],
-        to: str,
+        to: Path | str,
         *,
         key: Key = None,
         with_inputs: bool = False,
@@ -659,20 +700,20 @@ class Store:
         deep: bool = False,
         allow: Sequence[str] = (),
     ) -> Receipt:
-        """Upload artifacts or results to an `hf://` address, and verify every file at the commit that holds them.
+        """Upload artifacts or results to a folder, `s3://…` or `hf://…`, and verify every file there.
 
         `allow` names files that may go although they look like secrets. The signing key, `key`, never does.
         """
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, push
 
-        remote = open_remote(to, to_write=True)
+        remote = open_remote(str(to), self._folder.if_any(), to_write=True)
         plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
         return push(self._volume, plan, remote, self._consent(key, allow, public=public), deep=deep)
 
     def back_up(
         self,
-        to: str,
+        to: Path | str,
         *,
         key: Key = None,
         with_inputs: bool = False,
@@ -688,13 +729,16 @@ class Store:
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, push
 
-        remote, consent = open_remote(to, to_write=True), self._consent(key, allow, public=public)
+        remote, consent = (
+            open_remote(str(to), self._folder.if_any(), to_write=True),
+            self._consent(key, allow, public=public),
+        )
         plan = partial(PushPlan.of_store, self._volume, partial(self.keys.own, key), may_be_public=with_inputs)
         return push(self._volume, plan, remote, consent, deep=deep, leave_to_origins=leave_to_origins)
 
     def check_backup(
         self,
-        to: str,
+        to: Path | str,
         refs: Sequence[str] = (),
         *,
         key: Key = None,
@@ -706,7 +750,7 @@ class Store:
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, check
 
-        remote = open_remote(to)
+        remote = open_remote(str(to), self._folder.if_any())
         if refs:
             plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
         else:
@@ -719,13 +763,13 @@ class Store:
 
         return Consent(public, {allow} if isinstance(allow, str) else set(allow), key_file(key, self.root))
 
-    def pull(self, source: str, refs: Sequence[str] = ()) -> Pulled:
-        """Bring in what `refs` mean at an `hf://` address, or all that was pushed there."""
+    def pull(self, source: Path | str, refs: Sequence[str] = ()) -> Pulled:
+        """Bring in what `refs` mean at a remote, or all that was pushed there."""
         from artifactstore.remote.backend import open_remote
-        from artifactstore.remote.pull import pull
+        from artifactstore.remote.pull import RemoteIndex, pull
 
-        remote = open_remote(source)  # before a store is made
-        return pull(self._folder.open(create=True), remote, refs)
+        index = RemoteIndex(open_remote(str(source), self._folder.if_any()))  # before a store is made
+        return pull(self._folder.open(create=True), index, refs)
 
 
 def _file(spec: SpecRef) -> Path | None:

@@ -73,6 +73,7 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     attempts: tuple[AttemptSummary, ...]
     inputs: list[Input]
     caveats: tuple[Caveat, ...] = ()
+    finished: str | None = None  # when the result was sealed
     steps: list[Step]
 
     def __bool__(self) -> bool:
@@ -141,6 +142,7 @@ def audit(store: Volume, ref: str, trust: Collection[PublicKey] = ()) -> Audit:
         attempts=facts.attempts if facts else (),
         inputs=inputs or [],
         caveats=caveats,
+        finished=signed.provenance.run_details.metadata.finished_on if signed else None,
         steps=list(steps.values()),
     )
 
@@ -153,7 +155,10 @@ def _provenance(store: Volume, located: Located) -> tuple[SignedProvenance, Step
     summary = f"signed by {signed.runner.fingerprint} at {signed.provenance.run_details.metadata.finished_on}"
     software = ", ".join(f"{name} {version}" for name, version in environment.libraries.items())
     artstore = f"artstore {signed.provenance.run_details.builder.version.get('artstore', FIRST_RELEASE)}"
-    return signed, Step("provenance", "ok", summary, (f"run by {artstore} on {environment.device} with {software}",))
+    details = [f"run by {artstore} on {environment.device} with {software}"]
+    if git := signed.provenance.build_definition.internal_parameters.git:
+        details.append(f"prepared at the git commit {git}")
+    return signed, Step("provenance", "ok", summary, tuple(details))
 
 
 def _result(store: Volume, digest: Digest, located: Located, signed: SignedProvenance | None) -> Step:

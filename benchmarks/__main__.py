@@ -20,7 +20,9 @@ NAMES = (
     "generate",
     "fleet",
     "hub",
+    "s3",
     "commands",
+    "results",
     "gpu",
 )
 

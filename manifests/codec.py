@@ -6,6 +6,7 @@ today, since one new field would then move every old digest.
 """
 
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -34,7 +35,7 @@ def encode(value: Any) -> bytes:
         return rfc8785.dumps(msgspec.to_builtins(value))
     except rfc8785.CanonicalizationError as error:
         raise BadInputError(
-            f"A value has no exact JSON form: {error}", hint="Use finite numbers, and integers below 2^53."
+            f"A value has no exact JSON form: {error}", "Use finite numbers, integers below 2^53 and text in UTF-8."
         ) from None
     except RecursionError:
         raise BadInputError("A value is nested too deeply", hint="Flatten it.") from None
@@ -65,10 +66,15 @@ def decode(data: bytes, kind: type[T], where: object) -> T:
         raise IntegrityError(f"{where} is damaged: {error}", hint="Restore it from a good copy.") from None
 
 
+@cache
+def _newest_format(kind: type[Record]) -> int:
+    return int(next(field.default for field in msgspec.structs.fields(kind) if field.name == "format"))
+
+
 def require_known_format(parsed: Any, kind: type, where: object) -> None:
     found = parsed.get("format") if isinstance(parsed, dict) else None
     if type(found) is int and isinstance(kind, type) and issubclass(kind, Record):
-        known = next(field.default for field in msgspec.structs.fields(kind) if field.name == "format")
+        known = _newest_format(kind)
         if found > known:
             raise NewerFormatError(
                 f"{where} is from a newer artstore: it is in format {found}, and this one reads up to {known}",

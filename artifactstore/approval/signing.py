@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from artifactstore.approval.keys import PublicKey, SigningKey
@@ -10,18 +11,23 @@ from manifests.attestation import (
     CELL_TYPE,
     PAYLOAD_TYPE,
     PROVENANCE_TYPE,
+    TIME_TYPE,
     Approval,
+    AttemptSummary,
     Envelope,
     FinishedChunks,
     Provenance,
     Resource,
     Signature,
     Statement,
+    TimeUsed,
     signed_bytes,
 )
 from manifests.codec import encode
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError, IntegrityError
+
+_parsed = lru_cache(PublicKey.parse)  # a listing meets the same few keys thousands of times
 
 
 def sign(key: SigningKey, predicate_type: str, subjects: Sequence[Resource], predicate: Any) -> Envelope:
@@ -34,7 +40,7 @@ def require_signed_by(envelope: Envelope, claimed_key: str, what: str) -> Public
     """Check the signature against the key that the statement itself names. Whether to trust it is another matter."""
     mismatch = IntegrityError(f"The signature on {what} does not match", hint="It was changed after it was signed.")
     try:
-        key = PublicKey.parse(claimed_key)
+        key = _parsed(claimed_key)
     except BadInputError:
         raise mismatch from None
     (signature,) = envelope.signatures
@@ -108,3 +114,26 @@ class SignedCell:
         statement = envelope.statement(CELL_TYPE, FinishedChunks)
         runner = require_signed_by(envelope, statement.predicate.runner, "a cell's chunks")
         return cls(envelope, runner, statement.predicate, {chunk.name: chunk.digest for chunk in statement.subject})
+
+
+@dataclass(frozen=True)
+class SignedTime:
+    """A statement of the time that a run has used whose signature is sound."""
+
+    envelope: Envelope
+    spec: Digest
+    runner: PublicKey
+    facts: TimeUsed
+
+    @classmethod
+    def sign(
+        cls, key: SigningKey, spec: Digest, approval: Digest, environment: Digest, attempts: Sequence[AttemptSummary]
+    ) -> Self:
+        facts = TimeUsed(key.public.openssh, approval, environment, tuple(attempts))
+        return cls.verify(sign(key, TIME_TYPE, [Resource.of("spec", spec)], facts))
+
+    @classmethod
+    def verify(cls, envelope: Envelope) -> Self:
+        statement = envelope.statement(TIME_TYPE, TimeUsed)
+        runner = require_signed_by(envelope, statement.predicate.runner, "the time used")
+        return cls(envelope, statement.subject[0].digest, runner, statement.predicate)

@@ -4,6 +4,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,13 @@ import click
 from artifactstore import Store
 from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
 from artifactstore.cli.app import App, complete_spec, pass_app
+from artifactstore.cli.progress import hide_the_hubs_bars
 from artifactstore.cli.read import show_result
 from artifactstore.cli.render import is_terminal, paragraph, table
-from artifactstore.text import count, duration
+from artifactstore.cli.summary import gate_words
+from artifactstore.text import count, day, duration
 from manifests.digest import Digest, short
-from manifests.errors import ArtstoreError, BadInputError, NotApprovedError
+from manifests.errors import ArtstoreError, BadInputError, GateError, NotApprovedError, NotPushedError
 
 if TYPE_CHECKING:
     from artifactstore.api import CellStatus, PreparedSpec, Review, SealedResult, Status
@@ -178,6 +181,7 @@ def gpu_numbers(context: click.Context, option: click.Parameter, value: str | No
 @click.option("--worker", is_flag=True, help="Run every approved, unfinished spec (or only SPEC).")
 @click.option("--watch", is_flag=True, help="With --worker: keep waiting for more.")
 @click.option("--approval", type=click.Path(path_type=Path), metavar="FILE", help="A file from `approve -o`.")
+@click.option("--sync", metavar="REMOTE", help="Go on from the work there, and push to it as chunks finish.")
 @click.option("--devices", callback=gpu_numbers, metavar="0,1,…", help="GPUs to use [default: every visible one].")
 @click.option("--jobs", type=click.IntRange(1, 1024), metavar="N", help="Run N evaluators on the CPU.")
 @click.option("--slurm", is_flag=True, help="Submit the workers as a Slurm job array.")
@@ -195,6 +199,7 @@ def eval_command(
     worker: bool,
     watch: bool,
     approval: Path | None,
+    sync: str | None,
     devices: list[int] | None,
     jobs: int | None,
     slurm: bool,
@@ -212,6 +217,7 @@ def eval_command(
     mistakes = {
         "Name a SPEC, or give --worker to run all that are approved": not (spec or worker),
         "--approval and --slurm need a SPEC": (approval or slurm) and not spec,
+        "--sync is for one SPEC, without --worker or --slurm": sync is not None and (worker or slurm),
         "--watch goes with --worker": watch and not worker,
         "--devices is for GPUs and --jobs for the CPU; give one of them": devices and jobs,
         "--slurm does not go with --worker, --devices or --jobs": slurm and (worker or devices or jobs),
@@ -227,7 +233,13 @@ def eval_command(
     elif spec and slurm and not store.status(spec).result:
         _submit(app, store, spec, cluster)
     elif spec:
-        show_result(app, store.eval(spec, key=app.key_path, devices=devices, jobs=jobs))
+        hide_the_hubs_bars(sync)
+        try:
+            show_result(app, store.eval(spec, key=app.key_path, devices=devices, jobs=jobs, sync=sync))
+        except NotPushedError:  # it outranks a gate, since whoever reads the exit code may switch this machine off
+            with suppress(GateError):
+                show_result(app, store.result(spec))
+            raise
 
 
 def _work(app: App, outcomes: "Iterator[SealedResult | ArtstoreError]") -> None:
@@ -292,15 +304,20 @@ def _report(app: App, found: Sequence["Status"], one: bool) -> None:
 
 
 def _overview(found: Sequence["Status"]) -> list[str]:
-    rows = [
-        (short(each.spec), each.state, _chunks(each), duration(each.budget_left), each.evaluator, each.recipe or "")
-        for each in sorted(found, key=lambda each: (each.state == "finished", each.recipe or ""))
-    ]
-    return table(["SPEC", "STATE", "CHUNKS", "BUDGET LEFT", "EVALUATOR", "RECIPE"], rows) if rows else []
+    def row(each: "Status") -> tuple[str, ...]:
+        work = each.state, _chunks(each), duration(each.budget_left), each.evaluator, each.recipe or ""
+        return short(each.spec), *work, gate_words(each.gate), day(each.date), each.title
+
+    rows = map(row, sorted(found, key=lambda each: (each.state == "finished", each.date or "", each.recipe or "")))
+    header = ["SPEC", "STATE", "CHUNKS", "BUDGET LEFT", "EVALUATOR", "RECIPE", "GATE", "DATE", "TITLE"]
+    return table(header, rows) if found else []
 
 
 def _detail(found: "Status") -> Iterator[str]:
-    yield f"Spec {short(found.spec)} ({found.evaluator}): {found.state}"
+    gate = f"; gate {gate_words(found.gate)}" if found.gate else ""
+    yield f"Spec {short(found.spec)} ({found.evaluator}): {found.state}{gate}"
+    if about := ", ".join(filter(None, [found.title, found.date and day(found.date)])):
+        yield about
     to_finish = "" if found.seconds_to_finish is None else f"; about {duration(found.seconds_to_finish)} to finish"
     yield f"{_chunks(found)} chunks; {duration(found.budget_left)} of {duration(found.budget)} left{to_finish}"
     yield ""

@@ -1,6 +1,6 @@
 """What the commands say of an artifact in short."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from artifactstore.api import Artifact
@@ -17,6 +17,7 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
         "digest": artifact.digest,
         "kind": artifact.kind,
         "names": names,
+        "added": artifact.added,
         "size": artifact.manifest.size,
         "file_count": len(artifact.manifest.files),
         "parents": artifact.parents,
@@ -27,9 +28,22 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
     return own | artifact.facts | ({SOURCE: artifact.sources[0]} if artifact.sources else {}) | own
 
 
+def gate_words(gate: str | None) -> str:
+    """One that failed must catch the eye."""
+    return gate.upper() if gate in ("not met", "unchecked") else gate or "-"
+
+
+def training(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """The run is left out where a name says as much."""
+    shown = {fact: facts[fact] for fact in _OF_TRAINING if fact in facts}
+    if any(name.partition("@")[0] == shown.get("run") for name in names):
+        del shown["run"]
+    return [f"{_OF_TRAINING[fact]} {number(value)}" for fact, value in shown.items()]
+
+
 def gist(summary: dict[str, Any]) -> str:
     """The few facts that tell an artifact from its neighbours."""
-    parts = [f"{word} {number(summary[fact])}" for fact, word in _OF_TRAINING.items() if fact in summary]
+    parts = training(summary, summary["names"])
     parts += [str(summary[fact]) for fact in ("architecture", "method") if summary.get(fact)]
     parts += [f"rank {summary['rank']}"] if "rank" in summary else []
     parts += [count(summary[fact], noun) for fact, noun in _COUNTED.items() if isinstance(summary.get(fact), int)]

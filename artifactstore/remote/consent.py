@@ -33,7 +33,7 @@ _OWN_FACTS = ("architecture", "average", "dtype", "method", "role", "target_modu
 _PLAIN_KEYS = (
     *("format", "encoding", "unit", "damaged", "dtype", "split", "overlap", "no_feedback", "slice", "answers"),
     *("text", "prompt", "completion", "system", "messages", "tokens", "answer_start", "moves", "tools"),
-    *("id", "group", "keep", "by", "choices", "gold", "chosen", "rejected"),
+    *("id", "group", "keep", "by", "choices", "gold", "gold_as", "chosen", "rejected"),
 )
 _PARENT = re.compile(r"parent (?![0-9a-f]{12} )(.+?)(?: \(with [\d,]+ more files?\))? (?:not )?read as training data")
 _METADATA_BYTES = 2**16  # a format keeps its own at the start of a file, or at the end
@@ -118,8 +118,8 @@ def _held_by_spec(store: Volume, spec: Spec) -> Iterator[str]:
     for name, value in spec.params.items():
         if any(map(is_path, strings_in(value))):
             yield f"a local path, in the parameter `{name}`"
-    if any(map(has_path, strings_in(msgspec.to_builtins([spec.notes, spec.caveats, spec.models])))):
-        yield "a local path, in its spec's notes or in a model's loader"
+    if any(map(has_path, strings_in(msgspec.to_builtins([spec.title, spec.notes, spec.caveats, spec.models])))):
+        yield "a local path, in its spec's title or notes, or in a model's loader"
     for model in spec.models:
         if not all(map(is_usual_name, _PARENT.findall(model.description))):
             yield f"the name of a data file, in the description of {model.name}"
