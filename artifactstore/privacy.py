@@ -19,11 +19,11 @@ _SHORTEST_SECRET = 12
 # What libraries, and nearly everyone, call their files. A name made only of these and numbers says nothing.
 _USUAL = """
     adapter added additional args arrow attributes base best bin bpe card chat checkpoint checkpoints ckpt config corpus
-    csv data dataset default dev epoch eval final games generation git gitattributes gz held index info iter jinja json
-    jsonl last latest license log map md merges model npy of optimizer out parquet part pgn preprocessor pt pth pytorch
-    raw readme result rng rows safetensors samples scaler scheduler sentencepiece shard skipped special spiece state
-    step tekken template templates test tiktoken tokenizer tokens train trainer training tsv txt val valid validation
-    vocab weights zst
+    csv data dataset default dev epoch eval final games generation gguf git gitattributes gz held index info iter jinja
+    json jsonl last latest license log map md merges model npy of optimizer out parquet part pgn preprocessor pt pth
+    pytorch raw readme result rng rows safetensors samples scaler scheduler sentencepiece shard skipped special spiece
+    state step tekken template templates test tiktoken tokenizer tokens train trainer training tsv txt val valid
+    validation vocab weights zst
 """
 _USUAL_WORDS = frozenset(_USUAL.split())
 

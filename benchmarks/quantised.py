@@ -1,7 +1,7 @@
 """SmolLM2-135M in Q4_0 against its original, beside `llama-perplexity --kl-divergence` on the very same tokens.
 
-llama.cpp runs twice: on the Q4_0 file, where it also quantises activations, and on that file's weights in float32, which
-is what artstore measures. llama.cpp's programs must be on the path.
+llama.cpp reads the Q4_0 file twice: with its own kernels, which also quantise activations, and with the weights
+dequantised to float32, which is what artstore measures. llama.cpp's programs must be on the path.
 """
 
 import json
@@ -20,14 +20,16 @@ from tests.support.quantised import save_gguf
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 WINDOW, WINDOWS = 512, 8
 IN_FLOAT32 = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+BY_ITS_KERNELS = ("-ub", 16)  # a build with BLAS dequantises the weights for a batch of 32 tokens or more
 
 # By our name: the line of llama.cpp's, the factor to our units, and how far the same arithmetic may differ.
+# It saves the original's log-probabilities in 16 bits, and none that is more than 16 nats below the likeliest.
 FIGURES = {
-    "forward_kl": (r"Mean +KLD", 1, 0.002),
+    "forward_kl": (r"Mean +KLD", 1, 0.005),
     "forward_kl_p50": (r"Median +KLD", 1, 0.02),
     "forward_kl_p99": (r"99\.0% +KLD", 1, 0.03),
     "largest_forward_kl": (r"Maximum KLD", 1, 0.002),
-    "perplexity_ratio": (r"Mean PPL\(Q\)/PPL\(base\)", 1, 0.002),
+    "perplexity_ratio": (r"Mean PPL\(Q\)/PPL\(base\)", 1, 0.005),
     "top1_agreement": (r"Same top p", 0.01, 0.002),
     "mean_p_change": (r"Mean +Δp", 0.01, 0.002),
     "rms_p_change": (r"RMS Δp", 0.01, 0.002),
@@ -43,17 +45,18 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     timed("llama-quantize", "--allow-requantize", quantised, dequantised, "F32")
     text = data_file("text/wikitext2_raw_test_hfjoin.txt")
     base = _perplexity(whole, work, "-f", text, "--chunks", windows, *IN_FLOAT32)
-    as_served = _perplexity(quantised, work, "--kl-divergence")
-    weights_only = _figures(_perplexity(dequantised, work, "--kl-divergence", *IN_FLOAT32))
+    in_float32 = _perplexity(dequantised, work, "--kl-divergence", *IN_FLOAT32)
+    as_served = _perplexity(quantised, work, "--kl-divergence", *BY_ITS_KERNELS)
 
     timing = _drift(work, original, quantised, windows)
     ours, theirs = json.loads(timing.stdout)["cells"][0]["metrics"], _figures(as_served)
+    weights_only = _figures(in_float32)
     for name, (_, _, tolerance) in FIGURES.items():
         np.testing.assert_allclose(ours[name], weights_only[name], rtol=tolerance, err_msg=name)
     np.testing.assert_allclose(ours["forward_kl"], theirs["forward_kl"], rtol=WITH_ITS_KERNELS)
 
-    both = Timing(base.seconds + as_served.seconds, max(base.peak_bytes or 0, as_served.peak_bytes or 0))
-    yield Line(f"`prepare` to `result`, Q4_0, {ours['targets']:,} targets", timing, "`llama-perplexity` twice", both)
+    both = Timing(base.seconds + in_float32.seconds, max(base.peak_bytes or 0, in_float32.peak_bytes or 0))
+    yield Line(f"`prepare` to `result`, Q4_0, {ours['targets']:,} targets", timing, "`llama-perplexity`, float32", both)
     for name in FIGURES:
         peer = f"{theirs[name]:.5g}, and {weights_only[name]:.5g} in float32"
         yield Line(f"`{name}`: {ours[name]:.5g}", None, f"llama.cpp: {peer}")

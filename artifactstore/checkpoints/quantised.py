@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from artifactstore.checkpoints.safetensors import COPY_AGAIN, Tensor
-from artifactstore.text import listed
 from manifests.errors import BadInputError
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -89,7 +88,7 @@ def gguf_scheme_of(tensors: Mapping[str, Tensor]) -> str | None:
     for tensor in tensors.values():
         elements[tensor.dtype] += tensor.elements
     types = [dtype for dtype, _ in elements.most_common() if dtype not in FLOATS]
-    return f"GGUF {listed(types)}" if types else None
+    return f"GGUF {' + '.join(types)}" if types else None
 
 
 def scales_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from artifactstore.checkpoints.quantised import (
     scheme_of,
 )
 from artifactstore.checkpoints.safetensors import Tensor
-from artifactstore.extras import require_extra
+from artifactstore.extras import QUANTISERS, require_quantisers
 from manifests.errors import BadInputError
 from manifests.spec import Quantisation
 
@@ -31,7 +31,6 @@ _FORMATS = (
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
 )
-_LIBRARIES = {"bitsandbytes": "bitsandbytes", "compressed-tensors": "compressed_tensors", "gguf": "gguf"}  # by extra
 _ALONE = "so each row is read alone"
 _HINT = "docs/quantised.md lists the schemes that can."
 
@@ -46,11 +45,10 @@ class Quantiser:
 
     @property
     def libraries(self) -> list[str]:
-        return [_LIBRARIES[self.method]] if self.method in _LIBRARIES else []
+        return [QUANTISERS[self.method]] if self.method in QUANTISERS else []
 
     def require_library(self) -> None:
-        for library in self.libraries:
-            require_extra(self.method, library, f"A checkpoint in {self.scheme or 'GGUF'}")
+        require_quantisers(self.libraries, f"A checkpoint in {self.scheme or 'GGUF'}")
 
     def run_in(self, dtype: str | None) -> Quantisation | None:
         if self.scheme is None:

@@ -4,7 +4,7 @@ A GGUF file lists its tokens, but only names the rules that split text into them
 does not know. So a GGUF model reads by a saved tokenizer, whose ids must mean what the file's do.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from artifactstore.checkpoints.files import (
 )
 from artifactstore.checkpoints.gguf import Header, read_gguf
 from artifactstore.models.recipe import ModelRecipe
-from artifactstore.models.standard import checked_files, find_tokenizer
+from artifactstore.models.standard import checked_files, find_adapter, find_tokenizer
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.volume import Volume
 from manifests.artifact import Entry
@@ -34,28 +34,30 @@ _NAME_IT = "Set its `tokenizer` to the model, folder or hf:// address that the f
 class TokenizerFinder:
     def __init__(self, store: Volume, recipes: Mapping[str, ModelRecipe], folder: Path) -> None:
         self._store, self._recipes, self._folder = store, recipes, folder
-        self._offers: dict[str, tuple[Entry, ...]] = {}  # by source
+        self._offers: dict[str, tuple[Entry, ...]] = {}  # by model
 
     def of(self, recipe: ModelRecipe, checkpoint: Artifact) -> Sequence[Entry]:
         """Nothing, if it keeps its own."""
         source = recipe.tokenizer and self._source_of(recipe.tokenizer)
-        paths = [entry.path for entry in checkpoint.manifest.files]
+        paths = _paths(checkpoint)
         if not (weights := weight_candidates(paths)[0]).endswith(GGUF):
             return find_tokenizer(self._store, source, self._folder) if source else ()
         header = read_gguf(checked_files(self._store, checkpoint)[weights], weights)
         # llama.cpp knows some end tokens by their names alone, so they come with the tokenizer.
         also = () if GENERATION_CONFIG in paths else (GENERATION_CONFIG,)
         if source:
-            return self._first_fit(header, iter([find_tokenizer(self._store, source, self._folder, also)]))
+            return self._first_fit(header, [find_tokenizer(self._store, source, self._folder, also)])
         if has_vocabulary(paths):
-            self._first_fit(header, iter([checkpoint.manifest.files]))
+            self._first_fit(header, [checkpoint.manifest.files])
             return ()
         return [entry for entry in self._first_fit(header, self._of_the_models()) if entry.path not in paths]
 
     def _source_of(self, name: str, followed: tuple[str, ...] = ()) -> str:
-        """Where the model of this name has its tokenizer from. An adapter stands for its base."""
+        """Where the model of this name has its tokenizer from."""
         if (model := self._recipes.get(name)) is None:
             return name
+        if model.adapter and has_vocabulary(_paths(find_adapter(self._store, model.adapter, self._folder))):
+            return model.adapter
         if (further := model.tokenizer or model.base) and name not in followed:
             return self._source_of(further, (*followed, name))
         return model.source or name
@@ -64,16 +66,16 @@ class TokenizerFinder:
         """Each once, and the baseline's first."""
         seen: set[tuple[Entry, ...]] = {()}
         for name in sorted(self._recipes, key=lambda name: name.lower() != "baseline"):
-            if (source := self._source_of(name)) not in self._offers:
-                self._offers[source] = ()
+            if name not in self._offers:
+                self._offers[name] = ()
                 with suppress(BadInputError):  # it has none, or a fault that is reported under its own name
-                    found = find_tokenizer(self._store, source, self._folder, also=(GENERATION_CONFIG,))
-                    self._offers[source] = tuple(found)
-            if self._offers[source] not in seen:
-                seen.add(self._offers[source])
-                yield self._offers[source]
+                    source = self._source_of(name)
+                    self._offers[name] = tuple(find_tokenizer(self._store, source, self._folder, [GENERATION_CONFIG]))
+            if self._offers[name] not in seen:
+                seen.add(self._offers[name])
+                yield self._offers[name]
 
-    def _first_fit(self, header: Header, tokenizers: Iterator[Sequence[Entry]]) -> Sequence[Entry]:
+    def _first_fit(self, header: Header, tokenizers: Iterable[Sequence[Entry]]) -> Sequence[Entry]:
         differences = []
         for entries in tokenizers:
             if not (difference := _first_difference(header, stored_files(self._store, entries))):
@@ -82,6 +84,10 @@ class TokenizerFinder:
         if differences:
             raise BadInputError(f"The GGUF file was made with another tokenizer: {differences[0]}", _NAME_IT)
         return ()
+
+
+def _paths(artifact: Artifact) -> list[str]:
+    return [entry.path for entry in artifact.manifest.files]
 
 
 def _first_difference(header: Header, tokenizer: Files) -> str | None:
@@ -97,12 +103,11 @@ def _first_difference(header: Header, tokenizer: Files) -> str | None:
 
 
 def _tokens(files: Files) -> dict[int, Any] | None:
-    saved = read_json(files, "tokenizer.json")
-    model = saved.get("model")
+    """Those of its vocabulary. The converter marks none of the added ones as normal."""
+    model = read_json(files, "tokenizer.json").get("model")
     vocabulary = model.get("vocab") if isinstance(model, dict) else read_json(files, "vocab.json")
     if isinstance(vocabulary, dict) and vocabulary:
-        added = {each["id"]: each["content"] for each in saved.get("added_tokens") or ()}
-        return added | {number: token for token, number in vocabulary.items()}
+        return {number: token for token, number in vocabulary.items() if isinstance(number, int)}
     if "tokenizer.model" not in files:
         return None
     from sentencepiece import SentencePieceProcessor

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from msgspec.structs import asdict, replace
 
 from artifactstore.approval.approvals import ApprovedSpec
+from artifactstore.extras import require_quantisers
 from artifactstore.runs.devices import Device
 from artifactstore.runs.ledger import RunLedger, open_ledger
 from artifactstore.specs.libraries import versions
@@ -27,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 def join(approved: ApprovedSpec, devices: Sequence[Device]) -> tuple[RunLedger, list[Device]]:
     """Pin the environment if nobody has yet, and keep the devices that match it and have the memory."""
+    require_quantisers(approved.spec.evaluator.libraries, "A quantised model of this spec")
     devices = _with_memory(approved, devices)
     libraries = versions(approved.spec.evaluator.libraries)
     ledger = open_ledger(approved) or RunLedger(approved, Environment(devices[0].kind, libraries))

@@ -180,7 +180,7 @@ def _loss_words(finding: Finding) -> str:
         "infinite" if kl is None else f"{kl:.4g}, with a 99th percentile of {finding.metrics['forward_kl_p99']:.3g}"
     )
     times = f"{ratio.value:.4g} times that of {finding.baseline} ({interval_words(ratio, '.4g')})"
-    return f"Its perplexity is {times}, and the forward KL is {forward}."
+    return f"Its perplexity is {times}, and the forward KL, which llama.cpp reports, is {forward}."
 
 
 def _histogram(slice_name: str, counts: Mapping[str, npt.NDArray[np.int64]]) -> Histogram:

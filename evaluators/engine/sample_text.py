@@ -24,7 +24,8 @@ def end_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str] =
 
 def unapplied_settings(model: ModelFiles) -> list[str]:
     config = json_in(model.checkpoint, _GENERATION_CONFIG)
-    return [key for key, neutral in _NOT_APPLIED.items() if config.get(key) not in (None, neutral)]
+    keys = [key for key, neutral in _NOT_APPLIED.items() if config.get(key) not in (None, neutral)]
+    return keys + ["cache_implementation"] * (config.get("cache_implementation") == "quantized")
 
 
 def text_after(tokenizer: Any, tokens: Sequence[int], start: int) -> str:

@@ -114,7 +114,7 @@ def test_a_policy_that_rules_out_a_token_has_no_forward_kl_and_keeps_its_other_f
     (metrics,) = outcome.summary.metrics
     assert (metrics["forward_kl"], metrics["largest_forward_kl"], metrics["share_past_kl_limit"]) == (None, None, 1)
     assert (metrics["kl"], metrics["perplexity_ratio"]) == approx((np.log(8 / 7), 7 / 8))
-    assert "the forward KL is infinite" in outcome.summary.comparisons[0].verdict
+    assert "is infinite." in outcome.summary.comparisons[0].verdict
 
 
 def test_a_reference_of_another_shape_and_a_longer_vocabulary_is_compared_on_the_shared_ids(store):

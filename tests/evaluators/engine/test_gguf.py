@@ -12,9 +12,11 @@ import gguf
 import numpy as np
 import pytest
 from pytest import approx
+from sentencepiece import SentencePieceTrainer
 
 from artifactstore.caveats import caveats_of
 from artifactstore.checkpoints.gguf import TYPES, read_gguf
+from artifactstore.checkpoints.gguf_models import config_of, renamed_tensors
 from manifests.errors import BadInputError
 from tests.support.binding import bind_all, bind_one, paths_in
 from tests.support.cli import artstore
@@ -22,7 +24,7 @@ from tests.support.hub.server import Hub
 from tests.support.in_process import evaluated, write_recipe
 from tests.support.quantised import own_model, save_gguf
 from tests.support.scoring import mixed_rows, plain_scores, records, token_row
-from tests.support.tiny_models import SENTENCES, VOCABULARY, reference_model, save_adapter, save_model
+from tests.support.tiny_models import SENTENCES, VOCABULARY, reference_model, save_adapter, save_model, tiny_tokenizer
 
 ROWS = mixed_rows()[2:5]
 LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -134,8 +136,20 @@ def test_a_bare_file_takes_the_tokenizer_and_the_end_tokens_of_the_model_that_ha
     for models in ({"q": file, "other": other}, {"q": {"source": file, "tokenizer": other}}):
         with pytest.raises(BadInputError, match="made with another tokenizer: id 280 is"):
             bind_all(store, models)
+    tiny_tokenizer(280).save_pretrained("lora")
+    with pytest.raises(BadInputError, match="made with another tokenizer"):
+        bind_all(store, named | {"plain": str(plain), "tuned": tuned})
     with pytest.raises(BadInputError, match="the model has no tokenizer"):
         store.prepare(write_recipe("matched-nll", {"q": file}, [{"text": "hello world"}]))
+
+
+def test_a_lone_sentencepiece_model_is_checked_against_the_file_too(store, plain):
+    Path("pieces").mkdir()
+    with open("pieces/tokenizer.model", "wb") as file:
+        SentencePieceTrainer.train(sentence_iterator=iter(SENTENCES), model_writer=file, vocab_size=40, minloglevel=2)
+
+    with pytest.raises(BadInputError, match="id 3 is '!' in the GGUF file"):
+        bind_one(store, save_gguf("q.gguf", plain), tokenizer="pieces")
 
 
 def test_a_file_beside_its_source_changes_nothing_and_several_must_be_told_apart(store, plain):
@@ -190,8 +204,6 @@ def test_a_file_that_is_not_whole_is_neither_stored_nor_bound(store, plain, chan
 
 
 def test_a_damaged_header_is_read_or_refused_and_never_crashes(plain):
-    from artifactstore.checkpoints.gguf_models import config_of, renamed_tensors
-
     file, random = save_gguf("q.gguf", plain, "Q4_0"), np.random.default_rng(0)
     data, refused = file.read_bytes(), 0
     end = min(tensor.start for tensor in read_gguf(file, "q").tensors.values())

@@ -178,16 +178,16 @@ def test_experts_in_w4a16_are_the_weights_that_their_package_gives_and_rounded_a
 def test_greedy_samples_with_quantised_activations_are_those_of_generate(store, plain):
     folder = compressed("FP8_DYNAMIC")("quantised", plain)
 
+    own = own_model(folder)
+    (folder / "generation_config.json").write_text('{"cache_implementation": "quantized"}')
+
     drawn = draw(store, {"q": folder}, temperature=0, stop=[], max_new_tokens=6)
 
-    own = own_model(folder)
+    assert "cache_implementation" in " ".join([*drawn.outcome.spec.notes, *drawn.outcome.spec.caveats])
     for row, sample in zip(drawn.outcome.token_rows["q"], drawn.samples, strict=True):
         expected = own.generate(torch.tensor(row.tokens)[None].long(), max_new_tokens=6, do_sample=False)
         assert sample["completion_ids"] == expected[0, len(row.tokens) :].tolist()
-    assert (
-        "cache" in drawn.outcome.summary.metrics[0]["path"]
-        and "no cache" not in drawn.outcome.summary.metrics[0]["path"]
-    )
+    assert "own cache" in drawn.outcome.summary.metrics[0]["path"]
 
 
 @pytest.mark.parametrize("save", [nf4, int8, compressed("W4A16"), block_fp8])
@@ -241,10 +241,14 @@ def test_a_mean_of_quantised_checkpoints_is_refused(store, plain):
         store.average([stored, stored])
 
 
-def test_a_missing_extra_names_its_install_command(store, plain, monkeypatch):
+def test_a_missing_extra_names_its_install_command_at_prepare_and_on_a_worker(store, plain, monkeypatch):
     folder = nf4("quantised", plain)
+    prepared(store, folder)
+    store.approve("spec.json")
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
 
+    with pytest.raises(BadInputError, match="of this spec needs the `bitsandbytes` extra"):
+        store.eval("spec.json")
     with pytest.raises(BadInputError, match="bitsandbytes NF4 needs the `bitsandbytes` extra") as caught:
         prepared(store, folder)
     assert 'pip install ".[bitsandbytes]"' in caught.value.hint
