@@ -5,7 +5,9 @@ A withdrawal ends the versions so far, and deletes none of their records, so no 
 
 import os
 import re
+import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 from urllib.parse import unquote
 
@@ -78,6 +80,11 @@ def history(volume: Volume, name: str) -> list[Tag]:
     return tags[::-1]
 
 
+def meaning(volume: Volume, name: str, number: int) -> Digest | None:
+    version = records.read(volume, version_name(name, number), Version) if is_name(name) else None
+    return version.artifact if version else None
+
+
 def recorded_numbers(volume: Volume, name: str) -> tuple[int, set[int]]:
     """The newest version's number, whether or not each is there, and those beside which a withdrawal lies."""
     files = [file[1:].split(".") for file in records.names(volume, _folder(name), _RECORD_FILE)]
@@ -87,7 +94,14 @@ def recorded_numbers(volume: Volume, name: str) -> tuple[int, set[int]]:
 
 def all_names(volume: Volume) -> list[str]:
     listed = set(filter(is_name, map(unquote, list_folder(volume.path(NAMES)))))
-    return sorted(name for name in listed if os.path.isdir(volume.path(_folder(name))))
+    return sorted(name for name in listed if _is_folder(volume.path(_folder(name))))
+
+
+def _is_folder(path: str) -> bool:
+    """Unlike `os.path.isdir`, this raises an I/O error, which would otherwise hide a name from `prune`."""
+    with suppress(FileNotFoundError):
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    return False
 
 
 def histories(volume: Volume) -> dict[str, list[Tag]]:
