@@ -5,7 +5,7 @@ only while that stays within a share of the cell's work. That share is there fro
 is checked only if it has something new: a longer sequence, or the first pair.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,11 +66,11 @@ class Coverage:
     def choose(self, among: Candidates) -> Choice:
         spare = int(SHARE * self.cell_tokens * among.work / (_PLAIN_COST * self.passes)) - self.spent
         lengths: dict[int, int] = {}
-        pair = max(among.pairs, key=lambda pair: _merit(pair, among), default=None)
+        pair = _best_pair(among, max(ALWAYS, spare))
         shared = pair.shared if pair and _grade(pair.shared) > _grade(self.shared) else 0
         if pair and shared:
             lengths = {number: _past_the_fork(number, shared, among) for number in (pair.one, pair.other)}
-        number, reach = _long_one(among, max(ALWAYS, spare), favoured=list(lengths))
+        number, reach = _long_one(among, max(ALWAYS, spare), checked=lengths)
         affordable = reach + _FIXED_COST <= spare
         owed = reach > _MUCH_LONGER * self.reach and (reach <= ALWAYS or not self.reach)
         if reach <= self.reach or not (affordable or owed):
@@ -93,6 +93,22 @@ def _past_the_fork(number: int, shared: int, among: Candidates) -> int:
     return int(max(among.least[number], min(among.lengths[number], shared + PAST_THE_FORK)))
 
 
+def _best_pair(among: Candidates, limit: int) -> Pair | None:
+    """Of those that share nearly as much as the best, one that also gives the long sequence, which saves a pass."""
+    best = max(among.pairs, key=lambda pair: _merit(pair, among), default=None)
+    if best is None:
+        return None
+    alike = [
+        pair
+        for pair in among.pairs
+        if _merit(pair, among)[:2] == _merit(best, among)[:2]
+        and best.shared / _MUCH_LONGER <= pair.shared <= best.shared
+    ]
+    longest = min(int(among.lengths.max()), limit)
+    reaching = (pair for pair in alike if max(among.lengths[pair.one], among.lengths[pair.other]) >= longest)
+    return max(reaching, key=lambda pair: _merit(pair, among), default=best)
+
+
 def _merit(pair: Pair, among: Candidates) -> tuple[int, ...]:
     """A real prefix, after which both go on; then the longest that is cheap, or else the cheapest."""
     forks = pair.shared < min(among.lengths[pair.one], among.lengths[pair.other])
@@ -100,11 +116,15 @@ def _merit(pair: Pair, among: Candidates) -> tuple[int, ...]:
     return _grade(pair.shared), int(forks), pair.shared if length <= ALWAYS else -length
 
 
-def _long_one(among: Candidates, limit: int, favoured: Sequence[int]) -> tuple[int, int]:
-    """The sequence that goes furthest within the limit, or else the shortest, and how far it is checked."""
+def _long_one(among: Candidates, limit: int, checked: Mapping[int, int]) -> tuple[int, int]:
+    """The sequence that goes furthest within the limit, or else the shortest, and how far it is checked.
+
+    One that is `checked` further anyway is as good as any.
+    """
     reaches = np.maximum(among.least, np.minimum(among.lengths, limit))
     merits = np.where(reaches <= limit, reaches, -reaches).astype(float)
-    merits[list(favoured)] += 0.5
+    merits[list(checked)] += 0.5
     merits[list(among.plainest)] -= np.abs(merits[list(among.plainest)]) / 4
     number = int(merits.argmax())
-    return number, int(reaches[number])
+    further = [each for each, length in checked.items() if length >= reaches[number] and each not in among.plainest]
+    return (further[0], checked[further[0]]) if further else (number, int(reaches[number]))

@@ -208,6 +208,20 @@ def test_a_later_chunk_is_checked_only_for_what_is_new_in_it(llama):
     assert chunk(100).longest == 100
 
 
+@pytest.mark.parametrize(
+    ("lengths", "least", "checked"),
+    [([420, 430, 480, 410], [1] * 4, {1: 422, 2: 480}), ([900, 990, 940, 950], [800, 890, 840, 850], {2: 840, 3: 850})],
+    ids=["scored", "generated"],
+)
+def test_questions_after_the_same_shots_are_checked_in_two_passes(lengths, least, checked):
+    pairs = [Pair(0, 1, 400), Pair(1, 2, 390), Pair(2, 3, 380)]
+
+    choice = Coverage(sum(lengths), 1).choose(Candidates(np.array(lengths), np.array(least), pairs, work=1))
+
+    assert choice.lengths == checked
+    assert choice.reach >= min(max(lengths), check_rows.ALWAYS)
+
+
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("chunks", [1, 10, 300])
 @pytest.mark.parametrize("order", ["rising", "equal"])
