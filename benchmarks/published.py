@@ -1,4 +1,4 @@
-"""GPT-2's published figures on LAMBADA and WikiText-2, through the command line. They are the same at any scale."""
+"""GPT-2's published figures on LAMBADA, WikiText-2 and Winogrande, through the command line, at any scale."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from benchmarks.harness import Line, Timing, data_file
 from benchmarks.scoring import evaluate
 from benchmarks.scoring_inputs import CONTEXT, GPT2, Rows, downloaded, last_words, write_recipe
+from benchmarks.tasks import inputs
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
@@ -25,6 +26,12 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     _require("WikiText-2", (metrics["perplexity"], metrics["targets"]), (29.940, 287_363))
     found = f"perplexity {metrics['perplexity']:.4f} over {metrics['targets']:,} targets"
     yield Line(f"gpt2 on WikiText-2: {found}", timing, target="29.940")
+
+    inputs.write_recipe(work / "task", inputs.write_repos(work / "data"), [downloaded(GPT2)], [{"task": "winogrande"}])
+    timing = evaluate(work / "task")
+    if (accuracy := round(json.loads(timing.stdout)["cells"][0]["metrics"]["acc"], 4)) != 0.5162:
+        raise RuntimeError(f"On Winogrande the published accuracy is 0.5162, and ours is {accuracy}")
+    yield Line(f"gpt2 on lm-eval's Winogrande: accuracy {accuracy}", timing, target="0.5162")
 
 
 def wikitext_blocks() -> Rows:

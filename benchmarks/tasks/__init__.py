@@ -1,0 +1,1 @@
+"""The evaluator `lm-eval` beside lm-eval itself."""
