@@ -27,6 +27,7 @@ NAMES = (
     "hub",
     "s3",
     "commands",
+    "results",
     "gpu",
 )
 

@@ -27,9 +27,11 @@ _ROW_OPTIONS = [
 _ROW_FLAGS = {str(option.name): option.opts[0] for option in _ROW_OPTIONS}
 # Advice for a recipe or for Python, as it reads on this command line.
 _REWORDED = {
-    r"`(data|task|evaluator)`": r"--\1",
+    r"`data` or `task`": "--data or --task",
+    r"which `evaluator`": "which --evaluator",
     r'`(baseline\.base) = "(.*?)"`': r"`--set \1=\2`",
     r"`(\w+)` under \[params\]": r"`--param \1=…`",
+    r'in a recipe with `evaluator = "(.*?)"`': r"with --evaluator \1",
     r"`(id|quoting) = false`": r"--no-\1",
     r"Raise limits\.budget and prepare again": "Raise --budget",
     r"with -o\b": "with --report",
@@ -41,8 +43,9 @@ _REWORDED = {
 
 class _Compare(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
         for title, of_rows in (("Options", False), ("Options for each slice, as for `artstore slice`", True)):
-            records = (each.get_help_record(ctx) for each in self.get_params(ctx) if (each in _ROW_OPTIONS) == of_rows)
+            records = (each.get_help_record(ctx) for each in options if (each in _ROW_OPTIONS) == of_rows)
             with formatter.section(title):
                 formatter.write_dl(list(filter(None, records)))
 
@@ -117,7 +120,9 @@ def compare_command(
             baseline, *candidates, set=settings, key=app.key_path, confirm=confirm, **options, **keys
         )
     except ArtstoreError as error:
-        raise type(error)(_message(error), _reworded(error.hint)) from None
+        is_prompt = f"no column `{keys.get('system')}`" in error.message
+        hint = "For a system prompt, write --set baseline.system=TEXT." if is_prompt else ""
+        raise type(error)(_message(error), f"{_reworded(error.hint)} {hint}".strip()) from None
     for written in filter(None, (options["save"], options["report"])):
         app.say(f"Wrote {written}")
     show_result(app, sealed)

@@ -3,14 +3,16 @@
 This only finds and names things. The recipe's own reader judges every key, so `compare` knows all that a recipe knows.
 """
 
+import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from artifactstore.checkpoints.files import WEIGHT_SUFFIXES, adapter_weights
+from artifactstore.checkpoints.files import adapter_weights
 from artifactstore.globs import has_wildcard
 from artifactstore.in_memory import InMemory, each_source, in_memory, is_written, plain
 from artifactstore.models.lineage import Ancestry, has_weights_of
@@ -25,7 +27,8 @@ from artifactstore.slices.texts import PREFERENCES
 from artifactstore.slices.where import find_column
 from artifactstore.sources import Source
 from artifactstore.store import names
-from artifactstore.store.refs import resolve
+from artifactstore.store.artifacts import Artifact
+from artifactstore.store.refs import digest_start, resolve
 from artifactstore.store.volume import Volume
 from manifests.digest import PREFIX, Digest, short
 from manifests.errors import BadInputError, about
@@ -33,7 +36,7 @@ from manifests.spec import SpecDocument
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w.*", re.ASCII)
 _SOURCE_KEYS = ("source", "adapter", "base", "tokenizer", "config")
-_MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".gguf")
+_LONGEST_NAME = 60
 
 Table = dict[str, Any]
 
@@ -57,8 +60,11 @@ def require_present(store: Volume | None, asked: Arguments, save: Path | None) -
     """All that can be checked before a store is made or a model is downloaded."""
     if save:
         require_savable(save)
-    if not _slices(store, asked):
+    if not (slices := _slices(store, asked)):
         raise BadInputError("There is nothing to compare the models on", hint="Give `data` or `task`.")
+    if len({"task" in table for table in slices.values()}) > 1:
+        hint = "Give `data` or `task`. A copy of a task's dataset is named as in arc_easy=FOLDER."
+        raise BadInputError("Tasks and other rows are read by different evaluators", hint)
     _models(store, asked)
 
 
@@ -88,13 +94,12 @@ def prepare_comparison(
 def _recipe(store: Volume, memory: InMemory, asked: Arguments) -> Table:
     slices = memory.slices(_slices(store, asked))
     models = memory.models(_models(store, asked), asked.tokenizer)
-    models = {name: _as_found(store, table) for name, table in models.items()}
     for name, table in models.items():
         with about(f"Model `{name}`"):
-            _complete(store, name, table, models[BASELINE])
+            models[name] = _completed(store, table, None if name == BASELINE else models[BASELINE])
     recipe = {
         "title": asked.title,
-        "evaluator": asked.evaluator or _evaluator(store, slices),
+        "evaluator": asked.evaluator or _evaluator(store, slices, asked.params or {}),
         "models": {name: table["source"] if list(table) == ["source"] else table for name, table in models.items()},
         "slices": slices,
         "params": plain(asked.params),
@@ -121,33 +126,42 @@ def _source(store: Volume | None, given: Any, *, of_model: bool) -> Any:
         # Before the store's names, which a pull may have brought from somebody else.
         if of_model and _HUB_ID.fullmatch(text) and not os.path.isdir(text.partition("/")[0]):
             return f"hf://{text}"
-        if store and names.history(store, text.partition("@")[0]):
+        if store and (names.history(store, text.partition("@")[0]) or digest_start(text)):
             return f"store:{text}"
     elsewhere = "ORG/REPO" if of_model else "hf://datasets/ORG/REPO/PATH"
     raise BadInputError(
-        f"There is no file, folder or stored name {text}",
+        f"There is no file, folder or stored name {text or repr(text)}",
         hint=f"Paths start from {Path.cwd()}. For the Hub, write {elsewhere}.",
     )
 
 
 def _named(given: Sequence[Any], otherwise: str, taken: Collection[str] = ()) -> Table:
-    """Each under the last part of its source that tells it from the others. A dict gives names of its own."""
-    own = [name for each in given if isinstance(each, Mapping) for name in each]
+    """Each under a name from its source, with a number if that is in use. A dict gives names of its own."""
+    own = [str(name) for each in given if isinstance(each, Mapping) for name in each]
+    if twice := [name for name, times in Counter([*taken, *own]).items() if times > 1]:
+        raise BadInputError(f"The name `{twice[0]}` is given twice", hint="Choose another.")
+    used = {name.casefold() for name in (*taken, *own)}
     parts = [_parts(plain(each)) if is_written(each) else [] for each in given]
     named: Table = {}
-    for each, its in zip(given, parts, strict=True):
+    for each, its_parts in zip(given, parts, strict=True):
         if isinstance(each, Mapping):
-            if twice := [name for name in each if name in named or name in taken]:
-                raise BadInputError(f"The name `{twice[0]}` is given twice", hint="Choose another.")
-            named |= each
+            named |= {str(name): value for name, value in each.items()}
             continue
-        others = [other for other in parts if other != its]
-        telling = (size for size in range(1, len(its)) if all(other[-size:] != its[-size:] for other in others))
-        name = re.sub(r"[^\w.+=@-]+", "-", "-".join(its[-next(telling, len(its)) :]))[-60:].strip("._+=@-") or otherwise
-        used = {other.casefold() for other in (*taken, *own, *named)}
-        numbered = (name, *(f"{name}-{number}" for number in range(2, len(used) + 2)))
-        named[next(free for free in numbered if free.casefold() not in used)] = each
+        name = stem = _telling(its_parts, parts) or otherwise
+        numbers = itertools.count(2)
+        while name.casefold() in used:
+            name = f"{stem}-{next(numbers)}"
+        used.add(name.casefold())
+        named[name] = each
     return named
+
+
+def _telling(parts: list[str], everyones: Sequence[list[str]]) -> str:
+    """As many of the last parts as tell a source from the others, in characters that any name may have."""
+    others = [other for other in everyones if other != parts]
+    ends = (parts[-size:] for size in range(1, len(parts)))
+    end = next((end for end in ends if all(other[-len(end) :] != end for other in others)), parts)
+    return re.sub(r"[^\w.+=@-]+", "-", "-".join(end))[-_LONGEST_NAME:].strip("._+=@-")
 
 
 def _parts(text: str) -> list[str]:
@@ -194,26 +208,35 @@ def _settings(settings: Mapping[str, Any]) -> list[tuple[str, Table]]:
         name, (*outer, key) = ".".join(parts[: cut or -1]), parts[cut or -1 :]
         table = tables.setdefault(name, {})
         for each in outer:
-            table[each] = table = dict(table[each]) if isinstance(table.get(each), Mapping) else {}
+            table[each] = dict(table[each]) if isinstance(table.get(each), Mapping) else {}
+            table = table[each]
         table[key] = value
     return list(tables.items())
 
 
-def _as_found(store: Volume, table: Table) -> Table:
-    """With an adapter's source under `adapter`, and a Hub address pinned, so that a saved recipe stays the same."""
-    if not isinstance(table.get("source"), str):
-        return table
-    source, files = _looked_at(store, Source.parse(table["source"]))
-    key = "adapter" if adapter_weights(files) else "source"
-    return {key: source} | {name: value for name, value in table.items() if name != "source"}
+def _completed(store: Volume, table: Table, baseline: Table | None) -> Table:
+    """With what only its files can say: that it is an adapter, and on which base."""
+    table = dict(table)
+    if isinstance(table.get("source"), str):
+        source, files = _looked_at(store, Source.parse(table.pop("source")))
+        table = {"adapter" if adapter_weights(files) else "source": source} | table
+    if isinstance(table.get("adapter"), str) and "base" not in table:
+        table["base"] = _base_of(store, table["adapter"], baseline)
+    return table
 
 
 def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
-    """The source, and the names of its files. A pattern is judged by one of its matches."""
+    """The source, pinned so that a saved recipe stays the same, and its files' names. A pattern has one match's."""
     if source.scheme == "hub":
         from artifactstore.remote.hub.fetch import list_pinned
+        from artifactstore.remote.transfer import NotFoundError
 
-        return list_pinned(store, source.text)
+        try:
+            return list_pinned(store, source.text)
+        except NotFoundError as error:
+            first = source.text.removeprefix("hf://").partition("/")[0]
+            as_path = "" if os.path.isdir(first) else f"If you meant a path, there is no folder {first} here. "
+            raise NotFoundError(error.message, as_path + error.hint) from None
     if source.scheme == "s3":
         from artifactstore.remote.s3.fetch import list_paths
 
@@ -231,30 +254,24 @@ def _one_of(source: Source) -> str:
     return next(filter(os.path.isdir, source.local_matches()), source.text) if is_pattern else source.text
 
 
-def _complete(store: Volume, name: str, table: Table, baseline: Table) -> None:
-    if isinstance(table.get("adapter"), str) and "base" not in table:
-        table["base"] = _base_of(store, table["adapter"], None if name == BASELINE else baseline)
-    if str(table.get("source")).endswith(".gguf") and name != BASELINE:
-        table.setdefault("tokenizer", BASELINE if "source" in baseline else baseline["base"])
-
-
 def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
     """The checkpoint that an adapter's lineage names, else the baseline's."""
     adapter = Standardiser(store).adapter(find_adapter(store, _one_of(Source.parse(source)), Path()))
     parents = Ancestry(store, Path()).bases(adapter)
-    if baseline is None and not parents:
-        raise BadInputError(
-            f"{source} is an adapter, and its lineage names no base",
-            hint=f'Name it with `{BASELINE}.base = "{adapter.facts.get("base", "SOURCE")}"`.',
-        )
-    if baseline is not None:
-        checkpoint: str = baseline.get("source") or baseline["base"]
-        is_one = not Source.parse(checkpoint).is_glob
-        if not parents or (
-            is_one and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
-        ):
-            return BASELINE if "source" in baseline else checkpoint
-    return parents[0].digest
+    if baseline is None:
+        if not parents:
+            hint = f'Name it with `{BASELINE}.base = "{adapter.facts.get("base", "SOURCE")}"`.'
+            raise BadInputError(f"{source} is an adapter, and its lineage names no base", hint)
+        return parents[0].digest
+    checkpoint: str = baseline.get("source") or baseline["base"]
+    if parents and not _is_among(store, checkpoint, parents):
+        return parents[0].digest
+    return BASELINE if "source" in baseline else checkpoint
+
+
+def _is_among(store: Volume, checkpoint: str, parents: Sequence[Artifact]) -> bool:
+    is_several = Source.parse(checkpoint).is_glob
+    return not is_several and has_weights_of(parents, find_checkpoint(store, checkpoint, Path(), as_base=True))
 
 
 # Slices
@@ -263,16 +280,21 @@ def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
 def _slices(store: Volume | None, asked: Arguments) -> dict[str, Table]:
     keys = {key: value for key, value in asked.slice_keys.items() if value is not None}
     slices: dict[str, Table] = {}
-    for name, given in _named(each_source(asked.data), "data").items():
+    for name, given in _named(each_source(() if asked.data is None else asked.data), "data").items():
         table = keys | (dict(given) if isinstance(given, Mapping) else {"source": given})
         slices[name] = {"source": _source(store, table.pop("source", ""), of_model=False)} | table
-    tasks = [asked.task] if isinstance(asked.task, str) else asked.task
-    return slices | {name: {"task": task} | keys for name, task in _named(tasks, "task", slices).items()}
+    for written in [asked.task] if isinstance(asked.task, str) else asked.task or ():
+        task, _, copy = written.partition("=")
+        (name,) = _named([task], "task", taken=slices)
+        slices[name] = {"task": task} | ({"source": _source(store, copy, of_model=False)} if copy else {}) | keys
+    return slices
 
 
-def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:
+def _evaluator(store: Volume, slices: Mapping[str, Table], params: Mapping[str, Any]) -> str:
     if any("task" in table for table in slices.values()):
         return "lm-eval"
+    if "extract" in params:
+        return "generate"
     asking = [name for name, table in slices.items() if _has_choices(store, table)]
     if asking and (others := [name for name in slices if name not in asking]):
         raise BadInputError(
@@ -284,7 +306,7 @@ def _evaluator(store: Volume, slices: Mapping[str, Table]) -> str:
 
 def _has_choices(store: Volume, table: Table) -> bool:
     """Columns that are named count before those that are merely there."""
-    if table.keys() & {"choices", "chosen", "rejected"}:
+    if table.keys() & {"choices", "choice_labels", "chosen", "rejected"}:
         return True
     if table.keys() & {"text", "completion", "tokens"} and "gold" not in table:
         return False
@@ -300,5 +322,7 @@ def _gate(rules: Mapping[str, Any]) -> Table:
         table = gate.setdefault(name, {}) if name else gate
         if not isinstance(table, dict) or rule in table:
             raise BadInputError(f"The gate has `{name or rule}` twice", hint="Give each RULE, or SLICE.RULE, once.")
+        if isinstance(limit, str) and rule != "require":
+            raise BadInputError(f'The limit of the gate {written} is "{limit}"', hint="Give a number, such as 0.")
         table[rule] = limit
     return gate

@@ -53,6 +53,7 @@ def put_file(folder):
 def kind_of(path):
     """Such as `specs/*/grants/*`."""
     path = re.sub(r"^(names|blobs|cache|receipts)/[^/]+", r"\1/*", str(path))
+    path = re.sub(r"added-.*", "added-*", path)
     return re.sub(r"(?<!\w)(v?[0-9]+|[0-9a-f]{6,})([.-][0-9a-f]+)*(?!\w)", "*", path)
 
 
@@ -69,6 +70,8 @@ def fill(lab):
     store = lab.store
     for version in (b"first", b"second"):
         store.add(write_tree("notes", {"text": version}), name="notes")
+    store.tag("notes", "old")
+    store.untag("old")
     specs = {"finished": lab.approved(name="finished")}
     store.eval(specs["finished"])
     store.keys.add(key_at("former").public.openssh, name="former")
