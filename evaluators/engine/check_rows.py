@@ -7,6 +7,7 @@ is checked only if it has something new: a longer sequence, or the first pair.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -95,18 +96,12 @@ def _past_the_fork(number: int, shared: int, among: Candidates) -> int:
 
 def _best_pair(among: Candidates, limit: int) -> Pair | None:
     """Of those that share nearly as much as the best, one that also gives the long sequence, which saves a pass."""
-    best = max(among.pairs, key=lambda pair: _merit(pair, among), default=None)
-    if best is None:
+    merit, longest = partial(_merit, among=among), min(among.lengths.max(), limit)
+    if (best := max(among.pairs, key=merit, default=None)) is None:
         return None
-    alike = [
-        pair
-        for pair in among.pairs
-        if _merit(pair, among)[:2] == _merit(best, among)[:2]
-        and best.shared / _MUCH_LONGER <= pair.shared <= best.shared
-    ]
-    longest = min(int(among.lengths.max()), limit)
-    reaching = (pair for pair in alike if max(among.lengths[pair.one], among.lengths[pair.other]) >= longest)
-    return max(reaching, key=lambda pair: _merit(pair, among), default=best)
+    sharing = (pair for pair in among.pairs if best.shared / _MUCH_LONGER <= pair.shared <= best.shared)
+    reaching = (pair for pair in sharing if max(among.lengths[pair.one], among.lengths[pair.other]) >= longest)
+    return max((pair for pair in reaching if merit(pair)[:2] == merit(best)[:2]), key=merit, default=best)
 
 
 def _merit(pair: Pair, among: Candidates) -> tuple[int, ...]:

@@ -7,15 +7,17 @@ so one record serves every template.
 This file is run by its path and imports nothing of artstore's. It opens no connection and starts no program.
 """
 
-import hashlib
 import json
 import math
 import random
+import re
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -28,6 +30,8 @@ BOOTSTRAPS = 1000  # for lm-eval's own standard errors of corpus metrics; its 10
 
 _TURNS = "\0turns:"
 _FORBIDDEN = ("socket.connect", "socket.getaddrinfo", "socket.sendto", "subprocess.Popen", "os.system", "os.exec")
+
+Place = tuple[str, int]  # a task, and a document's number in it
 
 
 class Job(msgspec.Struct):
@@ -110,7 +114,7 @@ def _shut_off(job: Job) -> None:
         raise Refusal(f"the code of its metric `{name}` would be downloaded", "Choose another task.")
 
     sys.addaudithook(forbid)
-    sys.modules["evaluate"] = stand_in = types.ModuleType("evaluate")
+    sys.modules["evaluate"] = stand_in = module_from_spec(ModuleSpec("evaluate", None))
     vars(stand_in).update(load=download_metric)
 
     import datasets
@@ -150,15 +154,19 @@ def _as_turns(turns: list[dict[str, str]], add_generation_prompt: bool = True) -
     return _TURNS + msgspec.json.encode(Chat(turns, not add_generation_prompt)).decode()
 
 
-def _build_requests(task: Any, job: Job) -> dict[int, list[Any]]:
-    """By document."""
-    task.build_all_requests(
-        limit=job.first,
-        apply_chat_template=job.chat,
-        fewshot_as_multiturn=job.chat,
-        chat_template=_as_turns if job.chat else None,
-    )
-    return {number: list(own) for number, own in groupby(task.instances, key=lambda each: each.doc_id)}
+def _build_requests(job: Job, loaded: Any) -> dict[Place, list[Any]]:
+    """All before any is read, so that a task which draws random numbers draws those that it would under lm-eval."""
+    found = defaultdict(list)
+    for name, task in loaded["tasks"].items():
+        task.build_all_requests(
+            limit=job.first,
+            apply_chat_template=job.chat,
+            fewshot_as_multiturn=job.chat,
+            chat_template=_as_turns if job.chat else None,
+        )
+        for each in task.instances:
+            found[name, each.doc_id].append(each)
+    return dict(found)
 
 
 def _requests_of(instances: list[Any]) -> Requests:
@@ -193,13 +201,11 @@ def _record(job: Job, loaded: Any, folder: Path) -> None:
     """Also goes through the metrics once, with made-up responses, to learn their names and that they work offline."""
     responses = {}
     with (folder / DOCUMENTS).open("wb") as out:
-        for name, task in loaded["tasks"].items():
-            for number, instances in _build_requests(task, job).items():
-                document = Document(
-                    name, number, _requests_of(instances), *_question_and_answer(task, instances[0].doc)
-                )
-                out.write(msgspec.json.encode(document) + b"\n")
-                responses[name, number] = _made_up(document)
+        for (name, number), instances in _build_requests(job, loaded).items():
+            texts = _question_and_answer(loaded["tasks"][name], instances[0].doc)
+            document = Document(name, number, _requests_of(instances), *texts)
+            out.write(msgspec.json.encode(document) + b"\n")
+            responses[name, number] = _made_up(document)
     _keep_only(loaded, responses)
     figures_file(folder, 0).write_bytes(msgspec.msgpack.encode(_evaluate(job, loaded, responses, bootstraps=0)))
 
@@ -213,34 +219,26 @@ def _made_up(document: Document) -> list[Any]:
 
 
 def _replay(job: Job, loaded: Any, folder: Path) -> None:
-    recorded = {(each.task, each.number): _hash(each.requests) for each in _lines(folder / DOCUMENTS, Document)}
-    built = {
-        (name, number): _hash(_requests_of(instances))
-        for name, task in loaded["tasks"].items()
-        for number, instances in _build_requests(task, job).items()
-    }
-    for (name, number), requests in recorded.items():
-        if built.get((name, number)) != requests:
+    built, places = _build_requests(job, loaded), []
+    for document in read_lines(folder / DOCUMENTS, Document):
+        places.append(place := (document.task, document.number))
+        if place not in built or _requests_of(built[place]) != document.requests:
             raise Refusal(
-                f"the requests of document {number} of {name} are not those that were scored",
+                f"the requests of document {document.number} of {document.task} are not those that were scored",
                 "Prepare the recipe again. If that does not help, the task is not the same twice and cannot be used.",
             )
-    _keep_only(loaded, recorded)
+    _keep_only(loaded, set(places))
     for model, file in enumerate(job.responses or ()):
-        responses = dict(zip(recorded, _lines(Path(file), list), strict=True))
+        responses = dict(zip(places, read_lines(Path(file), list), strict=True))
         figures_file(folder, model).write_bytes(msgspec.msgpack.encode(_evaluate(job, loaded, responses, BOOTSTRAPS)))
 
 
-def _hash(requests: Requests) -> bytes:
-    return hashlib.sha256(msgspec.json.encode(requests, order="sorted")).digest()
-
-
-def _lines(file: Path, kind: Any) -> Iterator[Any]:
+def read_lines(file: Path, kind: Any) -> Iterator[Any]:
     with file.open("rb") as lines:
         yield from map(msgspec.json.Decoder(kind).decode, lines)
 
 
-def _keep_only(loaded: Any, documents: dict[tuple[str, int], Any]) -> None:
+def _keep_only(loaded: Any, documents: Container[Place]) -> None:
     """Fixes each task's requests as they are built. Those left out were built too, since they use up random shots."""
     for name, task in list(loaded["tasks"].items()):
         task._instances = [each for each in task.instances if (name, each.doc_id) in documents]
@@ -259,7 +257,7 @@ def _documents_of(task: Any, **settings: object) -> Iterator[tuple[int, Any]]:
     return iter({each.doc_id: each.doc for each in task.instances}.items())
 
 
-def _evaluate(job: Job, loaded: Any, responses: dict[tuple[str, int], list[Any]], bootstraps: int) -> Figures:
+def _evaluate(job: Job, loaded: Any, responses: dict[Place, list[Any]], bootstraps: int) -> Figures:
     from lm_eval.evaluator import evaluate
 
     names = {id(each): name for name, task in loaded["tasks"].items() for each in task.instances}
@@ -337,7 +335,7 @@ def _published(job: Job, results: dict[str, Any]) -> dict[str, Any]:
     seeds = {f"{name}_seed": seed for name, seed in job.seeds.items()}
     results["config"] = {"limit": job.first, "bootstrap_iters": BOOTSTRAPS, **seeds}
     results |= {"lm_eval_version": lm_eval.__version__, "fewshot_as_multiturn": job.chat}
-    return dict(json.loads(json.dumps(results, default=plain)))
+    return dict(json.loads(re.sub(r" at 0x[0-9a-f]+>", ">", json.dumps(results, default=plain))))
 
 
 def _main(folder: Path) -> None:

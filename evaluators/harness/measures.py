@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evaluators.harness.child import Figures, Metric
+from evaluators.harness.child import Figures, Metric, Place
 from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, Share
 from manifests.result import Estimate
 
@@ -34,7 +34,7 @@ class Column:
     is_sum: bool
     higher_is_better: bool | None
 
-    def of(self, documents: Sequence[tuple[str, int]]) -> tuple[Floats, Floats]:
+    def of(self, documents: Sequence[Place]) -> tuple[Floats, Floats]:
         """Totals and weights in which each task has its share. A document without this metric has NaN."""
         sizes = {task: sum(weight for _, weight in terms.values()) for task, terms in self.terms.items()}
         scales = {task: self.shares[task] / size for task, size in sizes.items() if size}
@@ -43,7 +43,7 @@ class Column:
         found *= np.array([[scales.get(task, 0.0)] for task, _ in documents]) / max(scales.values(), default=1.0)
         return found[:, 0], found[:, 1]
 
-    def values(self, documents: Sequence[tuple[str, int]]) -> Floats:
+    def values(self, documents: Sequence[Place]) -> Floats:
         """Each document's own."""
         terms = (self.terms.get(task, {}).get(number, (0.0, 0.0)) for task, number in documents)
         return np.array([total / weight if weight else np.nan for total, weight in terms])

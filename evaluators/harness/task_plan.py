@@ -1,8 +1,10 @@
 """Plans a cell for each model and task, and tells the approver where a figure will not be the one that others quote."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -43,14 +45,16 @@ def plan_tasks(inputs: Inputs, params: Params) -> Plan:
     tokenised = tokenise_text(inputs, reading, around=partial(RequestEncoder, max_gen_toks=params.max_gen_toks))
     tables = {tokens.artifact: tokens for tokens in tokenised.tokens.values()}
     demands = {digest: _demand(inputs, tokens) for digest, tokens in tables.items()}
-    cells = []
-    caveats = [caveat for name, task in tasks.items() for caveat in _task_caveats(name, task)]
+    cells, models_of = [], defaultdict(list)
     for model in inputs.models:
         context = params.context or models.outlines[model.name].context or DEFAULT_CONTEXT
         for name in inputs.slices:
             tokens = tokenised.tokens[model.name, name]
             cells.append(_cell(model.name, name, tokens, demands[tokens.artifact]))
-            caveats += _cell_caveats(model, name, demands[tokens.artifact], context)
+            for caveat in _cell_caveats(model, name, demands[tokens.artifact], context):
+                models_of[caveat].append(model.name)
+    caveats = [caveat for name, task in tasks.items() for caveat in _task_caveats(name, task)]
+    caveats += [f"For {listed(list(dict.fromkeys(names)))}, {caveat}." for caveat, names in models_of.items()]
     if params.max_gen_toks:
         if not any(demand.repeats for demand in demands.values()):
             raise BadInputError("`max_gen_toks` would have no effect, since no task generates", hint="Remove it.")
@@ -62,7 +66,7 @@ def plan_tasks(inputs: Inputs, params: Params) -> Plan:
         gateable={name: [start + each for start in prefixes for each in task.metrics] for name, task in tasks.items()},
         notes=[*(_described(name, task) for name, task in tasks.items()), *tokenised.notes],
         memory_bytes=models.memory_bytes(cells),
-        caveats=list(dict.fromkeys(caveats)),
+        caveats=caveats,
     )
 
 
@@ -91,7 +95,7 @@ def _demand(inputs: Inputs, tokens: Tokens) -> _Demand:
             demand.draws |= generation["temperature"] > 0
         elif line.spans[0][0] > 1:  # a text after a start token alone is read in windows, and loses nothing
             ends = [line.columns[SHARED], *(end for _, end in line.spans)]
-            demand.needs.append(ends[0] + max(map(int.__sub__, ends[1:], ends)) - 1)
+            demand.needs.append(ends[0] + max(end - start for start, end in pairwise(ends)) - 1)
     return demand
 
 
@@ -102,18 +106,18 @@ def _cell(model: str, name: str, tokens: Tokens, demand: _Demand) -> Cell:
 
 
 def _cell_caveats(model: ModelFiles, name: str, demand: _Demand, context: int) -> Iterator[str]:
+    """Each is said once, of all the models that it holds for."""
     if demand.longest_answer >= context:
         raise BadInputError(
             f"Slice {name} generates up to {demand.longest_answer:,} tokens, and {model.name} reads only {context:,}",
             hint="Set a lower `max_gen_toks` under [params].",
         )
     if cut := sum(need > context for need in demand.needs):
-        too_long = f"{count(cut, 'document')} of {name}"
-        yield f"{model.name} reads {context:,} tokens, so the start is cut from {too_long}, as under lm-eval."
+        yield f"the start is cut from {count(cut, 'document')} of {name} to fit {context:,} tokens, as under lm-eval"
     if demand.draws:
-        yield f"{name} samples at random. Its figures differ by chance from lm-eval's, which may also apply a top-k."
+        yield f"{name} is sampled at random, so it differs by chance from lm-eval's, which may also apply a top-k"
     if demand.repeats and (ignored := unapplied_settings(model)):
-        yield f"The generation config of {model.name} sets {listed(ignored)}, which lm-eval applies and this does not."
+        yield f"the generation config sets {listed(ignored)}, which lm-eval applies and this does not"
 
 
 def _task_caveats(name: str, task: Task) -> Iterator[str]:

@@ -61,7 +61,7 @@ def record(source: TaskSource) -> tuple[Task, Iterator[Row]]:
     shots = {name: figures.results["n-shot"][name] for name in figures.results["configs"]}
     with_intervals = tuple(each.name for each in measures if not isinstance(each, Corpus))
     task = msgspec.structs.replace(task, parts=shots, metrics=with_intervals)
-    return task, _rows(source.scratch / child.DOCUMENTS, task)
+    return task, _rows(source.scratch / child.DOCUMENTS)
 
 
 def _dataset_parts(configs: Iterable[Config]) -> dict[str, list[DatasetPart]]:
@@ -73,18 +73,17 @@ def _dataset_parts(configs: Iterable[Config]) -> dict[str, list[DatasetPart]]:
     return parts
 
 
-def _rows(file: Path, task: Task) -> Iterator[Row]:
-    with file.open("rb") as lines:
-        for each in map(msgspec.json.Decoder(Document).decode, lines):
-            content: dict[str, Any] = {"prompt": each.question, "completion": each.answer}
-            if task.chat and any(isinstance(context, child.Chat) for context in each.requests.contexts):
-                turns = zip(("user", "assistant"), content.values(), strict=True)
-                content = {"messages": tuple({"role": role, "content": text} for role, text in turns)}
-            columns, by = {REQUESTS: msgspec.to_builtins(each.requests)}, {BY_TASK: each.task}
-            yield Row(f"{each.task}/{each.number}", **content, columns=columns, by=by)
+def _rows(file: Path) -> Iterator[Row]:
+    for each in child.read_lines(file, Document):
+        content: dict[str, Any] = {"prompt": each.question, "completion": each.answer}
+        if any(isinstance(context, child.Chat) for context in each.requests.contexts):
+            turns = zip(("user", "assistant"), content.values(), strict=True)
+            content = {"messages": tuple({"role": role, "content": text} for role, text in turns)}
+        columns, by = {REQUESTS: msgspec.to_builtins(each.requests)}, {BY_TASK: each.task}
+        yield Row(f"{each.task}/{each.number}", **content, columns=columns, by=by)
 
 
-def document_of(row_id: str) -> tuple[str, int]:
+def document_of(row_id: str) -> child.Place:
     task, _, number = row_id.rpartition("/")
     return task, int(number)
 

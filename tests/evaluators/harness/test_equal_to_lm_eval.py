@@ -165,7 +165,7 @@ def test_the_approver_is_told_what_departs_from_the_recipe(ours):
     caveats = "\n".join(ours.spec.caveats)
 
     assert "In gpqa, lm-eval runs gpqa_main_zeroshot with no shots" in caveats
-    assert "other reads 200 tokens, so the start is cut from 8 documents of gsm8k" in caveats
+    assert "For other, the start is cut from 8 documents of gsm8k to fit 200 tokens" in caveats
     assert "each uses its own chat template" in caveats
     assert "At most 24 tokens are generated" in caveats
     assert "of wikitext" not in caveats
