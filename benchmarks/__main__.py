@@ -11,6 +11,7 @@ from artifactstore import Store
 
 NAMES = (
     "store",
+    "packing",
     "scoring",
     "published",
     "slices",

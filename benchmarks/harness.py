@@ -24,13 +24,13 @@ class Line:
     """One comparison. A benchmark gives one only after checking that both sides' results agree."""
 
     work: str
-    ours: Timing
+    ours: Timing | None  # None for a figure that is no time
     peer: str = ""
     theirs: Timing | None = None
     target: str = ""
 
     def __str__(self) -> str:
-        ratio = f"{self.theirs.seconds / self.ours.seconds:.2f}x" if self.theirs else ""
+        ratio = f"{self.theirs.seconds / self.ours.seconds:.2f}x" if self.ours and self.theirs else ""
         return f"| {self.work} | {_cost(self.ours)} | {self.peer} {_cost(self.theirs)} | {ratio} | {self.target} |"
 
 
