@@ -4,6 +4,7 @@ A header is returned only when its tensors account for every byte of the file, s
 `diff` says which files differ between two artifacts, and which tensors, however they are sharded.
 """
 
+import logging
 import math
 import os
 import re
@@ -19,7 +20,7 @@ from artifactstore.store.artifacts import Artifact
 from artifactstore.store.blobs import blob_size, require_sound
 from artifactstore.store.cache import STAMPS
 from artifactstore.store.hashing import hash_blocks
-from manifests.digest import Digest
+from manifests.digest import Digest, short
 from manifests.errors import BadInputError
 
 _LENGTH_BYTES = 8
@@ -31,6 +32,8 @@ COPY_AGAIN = "Copy or download it again. If it is still being written, wait for 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.safetensors$)")
 
 Value = TypeVar("Value")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,9 @@ class Difference(Changes, frozen=True):
 
 
 def diff(first: Artifact, second: Artifact) -> Difference:
+    for artifact in (first, second):
+        if artifact.pruned:
+            _log.warning("%s was pruned, so its tensors are not compared.", short(artifact.digest))
     old, new = ({entry.path: entry.digest for entry in each.manifest.files} for each in (first, second))
     files = _changes(old, new, lambda before, after: before == after)
     before, after = _weight_sets(first), _weight_sets(second)
@@ -192,7 +198,8 @@ def _weight_sets(artifact: Artifact) -> dict[str, list[str]]:
     """The safetensors files whose bytes are here, with the shards of one model together."""
     sets: dict[str, list[str]] = {}
     weights = [entry for entry in artifact.manifest.files if entry.path.endswith(SAFETENSORS)]
-    if not artifact.only_named or all(blob_size(artifact.volume, entry.digest) is not None for entry in weights):
+    sizes = (blob_size(artifact.volume, entry.digest) for entry in weights)
+    if not artifact.only_named or (not artifact.pruned and None not in sizes):
         for entry in weights:
             sets.setdefault(_SHARD_NUMBER.sub("", entry.path), []).append(entry.path)
     return sets

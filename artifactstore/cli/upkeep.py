@@ -13,7 +13,7 @@ import msgspec
 from artifactstore import Store
 from artifactstore.cli.app import App, ask, complete_ref, pass_app
 from artifactstore.cli.render import is_terminal, table
-from artifactstore.text import count, printable, size
+from artifactstore.text import count, listed, printable, size
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NewerFormatError
 
@@ -196,7 +196,9 @@ def _about(each: "PrunedArtifact", plan: "Pruning") -> str:
     else:
         remarks = [f"made from {short(each.copy_of or each.digest)}"]
     remarks += [f"stays converted, as {short(each.converted)}"] if each.converted else []
-    remarks += [f"{size(each.shared)} stay, shared with what is kept"] if each.shared > each.size / 2 else []
+    remarks += (
+        [f"weights stay, shared with {listed(list(map(short, each.shared_with)), 3)}"] if each.shared_with else []
+    )
     return "; ".join(remarks)
 
 

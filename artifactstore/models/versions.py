@@ -41,7 +41,7 @@ class Versions:
         try:
             artifact.require_bytes(artifact.manifest.files)
         except BadInputError:
-            return "only named here"
+            return "pruned" if artifact.pruned else "only named here"
         return None
 
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from artifactstore.privacy import without_paths
 from artifactstore.slices.texts import choice_text
 from artifactstore.store.artifacts import Artifact, load_artifact
-from artifactstore.store.blobs import read_blob
+from artifactstore.store.blobs import has_blob, read_blob
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, shorten
 from manifests.codec import decode
@@ -138,9 +138,11 @@ class _Decoder:
     def _tokenizer(self) -> Tokenizer | None:
         for digest in reversed(self._models[0].weights.artifacts if self._models else ()):
             artifact = load_artifact(self._store, digest)
-            if _has_bytes(artifact, _TOKENIZER_FILE):
+            files = [entry.digest for entry in artifact.manifest.files if entry.path == _TOKENIZER_FILE]
+            # A pruned checkpoint's is often still here, for one that was kept.
+            if files and (not artifact.only_named or has_blob(self._store, files[0])):
                 try:
-                    return Tokenizer.from_buffer(read_blob(self._store, artifact.entry(_TOKENIZER_FILE).digest))
+                    return Tokenizer.from_buffer(read_blob(self._store, files[0]))
                 except ValueError:  # a run on token ids never read it, so it may be anything
                     return None
         return None

@@ -7,7 +7,7 @@ agreed to and can still go. An artifact is marked before any of its blobs goes, 
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -26,7 +26,7 @@ from artifactstore.store.specs import is_sealed, load_spec
 from artifactstore.store.volume import Volume
 from artifactstore.text import listed
 from manifests.digest import Digest, short
-from manifests.errors import BadInputError
+from manifests.errors import ArtstoreError, BadInputError, about
 
 
 class PrunedArtifact(msgspec.Struct, frozen=True):
@@ -37,7 +37,7 @@ class PrunedArtifact(msgspec.Struct, frozen=True):
     origin: str | None  # the pinned address that it came from
     copy_of: Digest | None  # `prepare` made it from that, and would again
     converted: Digest | None  # with `originals`: what stays in its place
-    shared: int  # bytes that stay, since kept artifacts hold them too
+    shared_with: list[Digest]  # kept artifacts that hold some of its weights too, which therefore stay
 
 
 class PassedOver(msgspec.Struct, frozen=True):
@@ -83,10 +83,22 @@ def prune(
         # Before anything is coded anew, which takes room that a full disk has only after this.
         freed = _free(volume, lease.folder, plan.blobs)
     if stranded := plan.stranded():
-        freed -= _recode(volume, stranded, plan.unwanted)
+        with _explaining_what_stays():
+            freed -= _recode(volume, stranded, plan.unwanted)
         with gc_lock(volume.disk) as lease:
             freed += _free(volume, lease.folder, plan.blobs)
     return msgspec.structs.replace(summary, dry_run=False, bytes=freed)
+
+
+@contextmanager
+def _explaining_what_stays() -> Iterator[None]:
+    stays = "The checkpoints are pruned, but what kept ones are packed against still takes its room"
+    try:
+        with about(stays):
+            yield
+    except OSError as error:
+        hint = "Packing those anew needs the room of one file. Make that, and run the command again."
+        raise ArtstoreError(f"{stays}: {error.strerror}", hint) from None
 
 
 def _free(volume: Volume, trash: str, blobs: set[Digest]) -> int:
@@ -172,7 +184,11 @@ class _Plan:
 
     def summary(self) -> Pruning:
         backups, labels = _backups(self._volume), self._graph.labels
-        pruned = [self._described(self._graph.artifacts[digest], backups) for digest in self.going]
+        holders: dict[Digest, list[Digest]] = defaultdict(list)
+        for digest in self._graph.artifacts.keys() - set(self.going):
+            for entry in () if (kept := self._graph.artifacts[digest]).pruned else kept.manifest.files:
+                holders[entry.digest] += [digest] if entry.digest in self._needs.held else []
+        pruned = [self._described(self._graph.artifacts[digest], backups, holders) for digest in self.going]
         staying = self._needs.held | self._needs.chains.below(self._needs.held - self.stranded())
         return Pruning(
             dry_run=True,
@@ -183,8 +199,9 @@ class _Plan:
             bytes=room_of(self._volume, self.blobs - staying),
         )
 
-    def _described(self, artifact: Artifact, backups: dict[Digest, str]) -> PrunedArtifact:
-        sizes = {entry.digest: entry.size for entry in artifact.manifest.files}
+    def _described(
+        self, artifact: Artifact, backups: dict[Digest, str], holders: dict[Digest, list[Digest]]
+    ) -> PrunedArtifact:
         is_root = artifact.digest in self._roots
         successors = self._conversions(artifact.digest) if self._request.originals else []
         return PrunedArtifact(
@@ -195,7 +212,7 @@ class _Plan:
             origin=next(iter(artifact.origins), None),
             copy_of=None if is_root else min(self._copies.made_from[artifact.digest]),
             converted=successors[0].digest if successors else None,
-            shared=sum(size for blob, size in sizes.items() if blob in self._needs.held),
+            shared_with=sorted({holder for blob in self._weights(artifact.digest) for holder in holders[blob]}),
         )
 
     def _with_copies(self, roots: Sequence[Digest]) -> list[Digest]:

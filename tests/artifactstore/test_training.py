@@ -12,6 +12,7 @@ from artifactstore.training import StoreCheckpoints
 from manifests.errors import BadInputError
 from tests.support.binding import bind_one, paths_in
 from tests.support.cli import artstore
+from tests.support.packing import WEIGHTS, bases_of
 from tests.support.tiny_models import save_model
 
 ROWS = [list(range(start, start + 8)) for start in range(10, 20)]
@@ -115,6 +116,19 @@ def test_a_mistake_in_the_recipe_does_not_end_training(store, caplog):
 
     assert len(store.history("run")) == 2
     assert "Step 4 is stored, but no spec is" in caplog.text
+
+
+def test_versions_can_be_packed_as_they_are_saved_and_are_prepared_as_if_plain(store):
+    Path("artstore.toml").write_text(RECIPE.replace('{{ base = "baseline", adapter = "{adapter}" }}', '"store:run"'))
+    callback = StoreCheckpoints("run", trained_on="train.jsonl", base="base", pack=True)
+
+    trainer_with(callback, learning_rate=2e-5).train()
+
+    assert all(bases_of(store, version) for version in callback.saved)
+    assert (store.get("run", "copy") / WEIGHTS).read_bytes() == Path("out/checkpoint-4", WEIGHTS).read_bytes()
+    packed = store.prepare().document
+    store.unpack()
+    assert store.prepare().document.digest == packed.digest
 
 
 def test_a_missing_recipe_is_refused_before_training():

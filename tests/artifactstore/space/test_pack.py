@@ -36,9 +36,9 @@ def share_left(store, artifact, path=WEIGHTS):
     return store.packed()[artifact.entry(path).digest] / artifact.entry(path).size
 
 
-def flip_inside(file):
+def flip_inside(file, where=0.5):
     data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 16
+    data[int(len(data) * where)] ^= 16
     file.chmod(0o600)
     file.write_bytes(data)
 
@@ -208,7 +208,7 @@ def test_the_plain_file_stays_unless_the_packed_one_decodes_to_it(store, monkeyp
     assert (store.packed(), store_format(store), contents(artifact)) == ({}, 1, checkpoint(0))
 
 
-def test_nothing_is_packed_against_a_damaged_blob_even_if_its_stamp_hides_that(store, caplog):
+def test_nothing_is_packed_against_a_damaged_blob_even_if_its_stamp_hides_that(store):
     first, second = add_run(store, 2)
     flip_byte(blob_path(store, weights_of(first)))
 
@@ -218,6 +218,18 @@ def test_nothing_is_packed_against_a_damaged_blob_even_if_its_stamp_hides_that(s
     assert (bases_of(store, first), bases_of(store, second)) == (None, ())
     add_files(store, checkpoint(0))
     assert (contents(second), store.verify().ok) == (checkpoint(1), True)
+
+
+def test_a_packed_base_whose_damage_shows_only_midway_is_not_used(store, caplog, monkeypatch):
+    monkeypatch.setattr(encoding, "SAMPLES", 1)  # which lies in the first tensor
+    first, second = add_run(store, 2)
+    store.pack("run@v1")
+    flip_inside(packed_path(store, first), 0.8)
+
+    store.pack()
+
+    assert (bases_of(store, second), contents(second)) == ((), checkpoint(1))
+    assert "nothing is packed against it" in caplog.text
 
 
 def test_what_is_in_use_stays_plain_even_if_its_use_begins_meanwhile(store, monkeypatch):

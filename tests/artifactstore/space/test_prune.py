@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 from pathlib import Path
@@ -8,12 +9,13 @@ from safetensors.numpy import load, save
 from artifactstore import Store
 from artifactstore.cli import upkeep
 from artifactstore.models.standard import Extras, Standardiser
+from artifactstore.space import pack as packing
 from artifactstore.space import prune as pruning
 from artifactstore.store.artifacts import artifact_folder
 from artifactstore.store.links import link_artifact
 from artifactstore.store.specs import SpecPaths
 from manifests.digest import short
-from manifests.errors import BadInputError, IntegrityError, NewerFormatError
+from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NewerFormatError
 from tests.support.cli import in_this_process
 from tests.support.midway import once_before
 from tests.support.packing import (
@@ -70,7 +72,7 @@ def test_it_frees_the_files_and_keeps_the_records(store):
     assert ", pruned" in in_this_process("show", "run@v1").output
 
 
-def test_a_pruned_checkpoint_says_so_and_adding_it_brings_it_back(store):
+def test_a_pruned_checkpoint_says_so_and_adding_it_brings_it_back(store, caplog):
     first, _ = add_run(store, 2)
     store.prune("run@v1")
 
@@ -84,6 +86,7 @@ def test_a_pruned_checkpoint_says_so_and_adding_it_brings_it_back(store):
     for use in uses:
         with pytest.raises(BadInputError, match=f"checkpoint {short(first.digest)} was pruned"):
             use()
+    assert (store.diff("run@v1", "run").changed, "its tensors are not compared" in caplog.text) == ([WEIGHTS], True)
 
     add_files(store, checkpoint(0))
     store.gc()
@@ -208,7 +211,7 @@ def test_a_shared_blob_stays_for_as_long_as_a_kept_artifact_holds_it(store):
     pruned = store.prune("run")
     store.gc()
 
-    assert ([each.shared for each in pruned.pruned], pruned.bytes) == ([artifact.manifest.size], 0)
+    assert ([each.shared_with for each in pruned.pruned], pruned.bytes) == ([sorted(digests(keepers))], 0)
     assert all(contents(each) for each in keepers)
     store.rm(*digests(keepers))
     store.gc()
@@ -236,6 +239,22 @@ def test_what_was_packed_against_a_pruned_checkpoint_is_packed_anew(store):
     assert (pruned.recoded, pruned.bytes) == (2, before - room(store))
     assert [bases_of(store, each) for each in run] == [None, None, None, (), (weights_of(run[3]),)]
     assert [contents(each) for each in run[3:]] == [checkpoint(3), checkpoint(4)]
+
+
+def test_on_a_full_disk_it_frees_what_it_can_and_goes_on_when_run_again(store, monkeypatch):
+    def fill_disk():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run = add_run(store, 3)
+    store.pack()
+    once_before(monkeypatch, packing, "write_packed", fill_disk)
+
+    with pytest.raises(ArtstoreError, match="still takes its room: No space left"):
+        store.prune("run@*", keep_last=1)
+
+    assert [packed_path(store, each).exists() for each in run] == [True, False, True]
+    assert store.prune("run@*", keep_last=1).bytes > 0
+    assert (list(store.packed()), contents(run[2])) == ([weights_of(run[2])], checkpoint(2))
 
 
 def test_a_base_that_another_packer_takes_meanwhile_stays(store, monkeypatch):
