@@ -1,0 +1,74 @@
+"""What `artstore reproduce` must know of an evaluator: how its result's files hold what `compute` returned.
+
+`Reproduction` suits an evaluator whose rows.parquet has every column of its chunks. Any other subclasses it, and gives
+an instance from a function `reproduction(params)` in its module.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from artifactstore.plugin import Chunk, Evaluator, Inputs, Plan
+from artifactstore.token_table import TokenRow
+from evaluators.facts import LABELS
+from evaluators.noise import Agreement, Precision, exactly, holds_numbers, within_noise
+from evaluators.paired import join_turns
+from evaluators.rows_file import ROWS_PARQUET
+from manifests.spec import Cell
+
+# What reading a file raises when it is not as the evaluator writes it.
+UNREADABLE_FILE = (pa.ArrowException, FileNotFoundError, IsADirectoryError, LookupError, TypeError, ValueError)
+
+
+class Reproduction:
+    """`folder` is always the result's, whose files are a stranger's data."""
+
+    file = ROWS_PARQUET  # without which no row can be compared
+    exact: Sequence[str] = (*LABELS, "targets", "bytes")  # columns that no rounding can move, besides those of text
+    largest: Sequence[str] = ()  # as for `join_turns`
+
+    def plan(self, evaluator: Evaluator, inputs: Inputs, params: Any) -> Plan:
+        """The cells of the whole run, from the parameters as its spec has them."""
+        return evaluator.plan(inputs, params)
+
+    def rare_rows(self, tokens: pa.Table) -> Sequence[int]:
+        """The numbers of rows that get work which others do not. Some of them are drawn besides the sample."""
+        return ()
+
+    def to_check(self, folder: Path, cell: Cell, rows: list[TokenRow]) -> list[TokenRow]:
+        """The drawn rows as `compute` is to get them. Their `columns` may take what it needs from the result."""
+        return rows
+
+    def compute(self, evaluator: Evaluator, chunk: Chunk, params: Any) -> pa.Table:
+        return evaluator.compute(chunk, params)
+
+    def stored(self, folder: Path, cell: Cell, like: pa.Table) -> Iterator[pa.Table]:
+        """The cell's chunks according to the result, cut in any way. `like` is a fresh one, with the facts."""
+        table = stored_rows(folder, cell)
+        held = [name for name in like.column_names if name in table.column_names]
+        yield table.select(held).replace_schema_metadata(like.schema.metadata)
+
+    def lines(self, table: pa.Table) -> pa.Table:
+        """Stored or fresh chunks as they are compared. Each line has its `row`, or else its `id`."""
+        return join_turns(table, self.largest) if "row" in table.column_names else table
+
+    def compare(
+        self, claimed: pa.Table, fresh: pa.Table, moved: Sequence[pa.Table], precision: Precision
+    ) -> Iterator[Agreement]:
+        """The `lines` of the drawn rows, column by column. `moved` are further fresh ones, which show the noise."""
+        for field in (field for field in fresh.schema if field.name in claimed.column_names):
+            if field.name in self.exact or not holds_numbers(field.type):
+                yield exactly(field.name, claimed[field.name], fresh[field.name])
+            else:
+                yield within_noise(field.name, claimed, fresh, moved, precision)
+
+
+def stored_rows(folder: Path, cell: Cell) -> pa.Table:
+    """A cell's lines of rows.parquet."""
+    return pq.read_table(
+        folder / ROWS_PARQUET, filters=(pc.field("model") == cell.model) & (pc.field("slice") == cell.slice)
+    )
