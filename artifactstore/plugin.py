@@ -147,6 +147,7 @@ class Finished:
     cells: Sequence[FinishedCell]
     folder: Path  # files written here become part of the result: rows.parquet, and any arrays
     rows: Callable[[str], Iterable[Row]] = lambda slice_name: ()  # streams a slice's rows
+    input: Callable[[Digest], Path] = Path  # the folder of an artifact that the spec names, such as its evidence
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class Summary:
     contains_inputs: bool = False  # the files hold input text or token ids
     caveats: Sequence[str] = ()  # notes that cast doubt on the verdict
     rankings: Sequence[Ranking] = ()
+    interval_method: str = ""  # a name that changes whenever the same rows would get other intervals
 
 
 class Evaluator(Protocol):

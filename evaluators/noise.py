@@ -23,6 +23,8 @@ Floats = npt.NDArray[np.float64]
 ROW_FACTOR = 10  # times the noise, whose tails are heavy
 MEAN_FACTOR = 5  # standard errors
 BIAS = 0.1  # of the noise, by which other kernels may lean one way
+MISS_FACTOR = 4  # times the noise, for one choice
+MEAN_MISS = 0.1  # of the noise; most choices are not close, and miss by nothing
 
 _TAIL = 1e-4  # at which a tolerance is widened for a noise that was measured on few rows
 
@@ -107,6 +109,21 @@ def within_noise(
     return Agreement(column, _or_infinite(by_line), float(_or_infinite(abs(shift) / tolerated)), *relative)
 
 
+def misses_within_noise(
+    misses: pa.ChunkedArray, logits: pa.ChunkedArray, moved: Sequence[pa.ChunkedArray], precision: Precision
+) -> Agreement:
+    """For lists of how far logits must move to explain a choice. `logits` and `moved` show how far they do."""
+    found, ours = _Column(misses), _Column(logits)
+    by_line = np.zeros(len(misses))
+    if not len(found.flat):
+        return Agreement("", by_line)
+    noises = np.abs([_Column(each).flat - ours.flat for each in moved])
+    noise = max(measured_noise(noises), 10 * precision.least_noise)
+    shares = found.flat / (MISS_FACTOR * np.maximum(noise, noises.max(axis=0)))
+    by_line[found.sizes > 0] = np.maximum.reduceat(shares, found.firsts)
+    return Agreement("", by_line, found.flat.mean() / (noise * (MEAN_MISS + 1 / math.sqrt(len(found.flat)))))
+
+
 def measured_noise(offsets: Floats) -> float:
     """Their root mean square, widened if they are few."""
     return float(np.sqrt(np.square(offsets).mean()) * stdtrit(offsets.size, _TAIL) / ndtri(_TAIL))
@@ -127,21 +144,21 @@ class _Column:
         self.sizes = np.asarray(sizes, np.int64)
         self.is_real = pa.types.is_floating(flat.type)
         self._stored_step = float(np.finfo(flat.type.to_pandas_dtype()).eps) if self.is_real else 0.0
-        self._flat = np.asarray(flat.to_numpy(), np.float64)
-        self._firsts = (np.cumsum(self.sizes) - self.sizes)[self.sizes > 0]
+        self.flat = np.asarray(flat.to_numpy(), np.float64)
+        self.firsts = (np.cumsum(self.sizes) - self.sizes)[self.sizes > 0]
 
     @property
     def lengths(self) -> Floats:
-        return np.sqrt(self._sums(np.square(self._flat)))
+        return np.sqrt(self._sums(np.square(self.flat)))
 
     def _sums(self, values: Floats) -> Floats:
-        return np.add.reduceat(values, self._firsts)
+        return np.add.reduceat(values, self.firsts)
 
     def offsets_to(self, other: "_Column") -> tuple[Floats, Floats]:
         """How far the other's vectors lie from these, and how much of that is along them."""
         with np.errstate(all="ignore"):
-            offsets = other._flat - self._flat
-            along = self._sums(offsets * self._flat) / np.maximum(self.lengths, 1e-30) if self.is_list else offsets
+            offsets = other.flat - self.flat
+            along = self._sums(offsets * self.flat) / np.maximum(self.lengths, 1e-30) if self.is_list else offsets
             return np.sqrt(self._sums(np.square(offsets))), along
 
     def least_noise(self, precision: Precision, terms: npt.NDArray[np.int64]) -> float:

@@ -28,8 +28,10 @@ class Reproduction:
     """`folder` is always the result's, whose files are a stranger's data."""
 
     file = ROWS_PARQUET  # without which no row can be compared
-    exact: Sequence[str] = (*LABELS, "targets", "bytes")  # columns that no rounding can move, besides those of text
-    largest: Sequence[str] = ()  # as for `join_turns`
+
+    def __init__(self, exact: Sequence[str] = (), largest: Sequence[str] = ()) -> None:
+        """`exact` names further columns of numbers that no rounding can move, and `largest` is as for `join_turns`."""
+        self.exact, self.largest = (*LABELS, "targets", "bytes", *exact), largest
 
     def plan(self, evaluator: Evaluator, inputs: Inputs, params: Any) -> Plan:
         """The cells of the whole run, from the parameters as its spec has them."""

@@ -21,6 +21,7 @@ from manifests.result import SIGNIFICANCE, Better, Estimate, Interval
 Floats = npt.NDArray[np.float64]
 Clusters = npt.NDArray[np.int64]  # a number for each row, or on a crossed slice [way, row]
 
+METHOD = "clustered-jackknife-1"  # results name it; change it whenever the same rows would get another interval
 TAIL = SIGNIFICANCE / 2  # of the chance, beyond each end of an interval
 _ROUNDING = 1e-9  # a standard error below this part of the mean is no spread
 _SMALLEST_TAIL = 1e-100

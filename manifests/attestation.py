@@ -7,12 +7,14 @@ import msgspec
 from manifests.codec import Record, decode, require_known_format
 from manifests.digest import Digest, from_hex, to_hex
 from manifests.errors import IntegrityError
+from manifests.reproduction import Findings
 from manifests.run import Environment
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 APPROVAL_TYPE = "urn:artstore:approval:v1"
 PROVENANCE_TYPE = "https://slsa.dev/provenance/v1"
 CELL_TYPE = "urn:artstore:cell:v1"
+REPRODUCTION_TYPE = "urn:artstore:reproduction:v1"
 BUILD_TYPE = "urn:artstore:eval:v1"
 
 Predicate = TypeVar("Predicate")
@@ -157,4 +159,16 @@ class FinishedChunks(Record, frozen=True):
     format: Literal[1] = 1
 
 
-_PREDICATES: dict[str, type] = {APPROVAL_TYPE: Approval, PROVENANCE_TYPE: Provenance, CELL_TYPE: FinishedChunks}
+class Reproduced(Record, frozen=True):
+    """The predicate over a result of which somebody has computed a part again."""
+
+    reproducer: str  # an OpenSSH public key
+    findings: Findings
+    run: Digest  # the reproducer's own spec
+    finished: str
+    environment: Environment
+    artstore: str  # its version
+    format: Literal[1] = 1
+
+
+_PREDICATES: dict[str, type] = {APPROVAL_TYPE: Approval, PROVENANCE_TYPE: Provenance, CELL_TYPE: FinishedChunks, REPRODUCTION_TYPE: Reproduced}

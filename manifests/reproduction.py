@@ -52,3 +52,8 @@ class Findings(msgspec.Struct, frozen=True):
     @property
     def ok(self) -> bool:
         return self.outcome in ("reproduced", "reproduced in part")
+
+    @property
+    def is_coherent(self) -> bool:
+        is_open = self.outcome in ("reproduced in part", "not checked")
+        return (self.outcome == "differs") == bool(self.differences) and bool(self.differences or is_open == bool(self.not_checked))

@@ -180,6 +180,7 @@ class Result(Record, frozen=True):
     caveats: tuple[Caveat, ...] | msgspec.UnsetType = msgspec.UNSET  # each is in `notes` too; 0.1.0 sealed none
     rankings: tuple[Ranking, ...] = ()  # one for each slice with several candidates
     steps: dict[str, int] = {}  # of training, for the models whose spec gives one
+    interval_method: str = ""  # empty from 0.1.0, and where the evaluator names none
     format: Literal[1] = 1
 
     @property

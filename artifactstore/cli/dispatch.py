@@ -23,6 +23,7 @@ SECTIONS = {
     "Browse": ("ls", "show", "diff", "lineage"),
     "Run": ("prepare", "approve", "revoke", "eval", "status", "logs", "cancel"),
     "Read": ("result", "report", "audit"),
+    "Check": ("reproduce",),
     "Share": ("push", "pull", "keys"),
     "Upkeep": ("verify", "repair", "rm", "gc"),
 }

@@ -51,7 +51,7 @@ def expand(models: Mapping[str, str | ModelRecipe], folder: Path, versions: Vers
     for label, given in models.items():
         written = ModelRecipe(source=given) if isinstance(given, str) else given
         for name, recipe in _matches(label, written, folder, versions):
-            _require_usable(name)
+            require_model_name(name)
             folded = unicodedata.normalize("NFC", name).casefold()
             if folded in taken:
                 raise BadInputError(
@@ -87,7 +87,7 @@ def _matches(label: str, recipe: ModelRecipe, folder: Path, versions: Versions) 
         yield ".".join([label, *varying]), replace(recipe, **{key: os.path.join(".", path)})
 
 
-def _require_usable(name: str) -> None:
+def require_model_name(name: str) -> None:
     if not (name.isprintable() and _NAME.fullmatch(name) and len(name.encode()) <= _LONGEST_NAME):
         raise BadInputError(
             f"`{name}` cannot name a model, since it also names a folder in the result",

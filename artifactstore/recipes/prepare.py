@@ -139,9 +139,13 @@ def _check_slice_names(recipe: Recipe) -> None:
     """A slice's name becomes a folder in a result, also on a disk that ignores letter case."""
     folded = [name.casefold() for name in recipe.slices]
     for name in recipe.slices:
-        if not re.fullmatch(r"\w[\w.+@= -]{0,99}", name) or folded.count(name.casefold()) > 1:
+        if not is_slice_name(name) or folded.count(name.casefold()) > 1:
             hint = "Use letters, digits, `-`, `_` and `.`, and names that differ in more than letter case."
             raise recipe.source.error("this cannot be a slice's name", hint, "slices", name)
+
+
+def is_slice_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.+@= -]{0,99}", name))
 
 
 def _baseline_first(models: Sequence[Model]) -> list[Model]:

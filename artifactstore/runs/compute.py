@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -134,7 +135,7 @@ class Evaluation:
 
     def _summarise(self, finished: Finished) -> Summary:
         try:
-            return self._evaluator.summarise(finished, self._params)
+            return self._evaluator.summarise(replace(finished, input=self.inputs.folder), self._params)
         finally:
             self._source.require_approved()
 

@@ -43,6 +43,17 @@ def recipe_again(source: SliceSource, copy: str) -> SliceRecipe:
     return msgspec.convert(source.keys | {"source": copy}, SliceRecipe, strict=False)
 
 
+def names_other_files(source: SliceSource) -> bool:
+    """Whether cutting it again would read anything but the source."""
+    keys = {key: value for key, value in source.keys.items() if not (key == "template" and _is_template(value))}
+    nested = (value for key, value in keys.items() if key != "where" and isinstance(value, dict))
+    return any(key in (*_NAMING_FILES, "task") for table in (keys, *nested) for key in table)
+
+
+def _is_template(value: object) -> bool:
+    return isinstance(value, str) and ("{{" in value or "{%" in value)
+
+
 def _stored(artifact: Artifact, written: str, keys: dict[str, Any]) -> SliceSource:
     files, parsed = artifact.manifest.files, Source.parse(written)
     name = artifact.origins[0] if parsed.scheme == "hub" and artifact.origins else parsed.name
@@ -86,7 +97,7 @@ def _portable(key: str, value: Any) -> Any:
             return {_portable("", name): _portable("", each) for name, each in value.items()}
         case list() | tuple():
             return [_portable("", each) for each in value]
-        case str() if key in _NAMING_FILES and "{{" not in value and "{%" not in value:
+        case str() if key in _NAMING_FILES and not _is_template(value):
             return Source.parse(value).name
         case None | bool():
             return value

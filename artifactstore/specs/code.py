@@ -30,7 +30,7 @@ from manifests.digest import Digest, digest_of
 from manifests.spec import EvaluatorSource
 
 _COMPUTING = ("compute", "Params")
-_NOT_COMPUTING = ("plan", "summarise", "result_rows", "EXAMPLE")
+_NOT_COMPUTING = ("plan", "summarise", "result_rows", "reproduction", "EXAMPLE")
 # These only carry values exactly, or describe the machine, so their versions move no number.
 _CARRIERS = ("huggingface_hub", "msgspec", "psutil", "pyarrow", "rfc8785", "safetensors")
 _OUR_ERRORS = ("ArtstoreError", "BadInputError")

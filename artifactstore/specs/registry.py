@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 from artifactstore.siblings import import_sibling
 from manifests.digest import Digest, digest_of, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NotApprovedError, suggest
+from manifests.reproduction import REPRODUCE
 from manifests.spec import SpecDocument
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ _PREPARE_AGAIN = "`artstore prepare` on its recipe and have the new spec approve
 def entry_point(name: str) -> "EntryPoint":
     import_sibling(ENGINE)
     installed = _installed()
+    if name == REPRODUCE:  # which is no recipe's to name, and no package's to replace
+        from importlib.metadata import EntryPoint
+
+        return EntryPoint(name, f"{ENGINE}.{name}", GROUP)
     if name not in installed.names:
         raise BadInputError(f"There is no evaluator `{name}`", hint=suggest(name, installed.names))
     return installed[name]
@@ -48,7 +53,7 @@ def why_outdated(document: SpecDocument) -> ArtstoreError | None:
     import_sibling(ENGINE)
     source = document.spec.evaluator
     changed = [module for module, digest in source.modules.items() if _source_digest(module) != digest]
-    return _changed(document, changed) if changed and source.name in _installed().names else None
+    return _changed(document, changed) if changed and source.name in (*_installed().names, REPRODUCE) else None
 
 
 def require_current(document: SpecDocument) -> None:

@@ -25,6 +25,7 @@ RETIRED = "retired"
 # The names of records, in the folders that hold several.
 PREPARED_NAME = r"([0-9a-f]{64})\.([0-9]{1,9})"  # the recipe and the number
 PULLED_NAME = r"(result|cell)-([0-9a-f]{64})-([0-9a-f]{64})\.json"  # the subject, and the envelope's own digest
+REPRODUCTION_NAME = r"[0-9a-f]{64}-[0-9a-f]{64}\.json"  # the result, and the envelope's own digest
 JOB_NAME = r"[0-9]+\.json"
 ATTEMPT_NAME = "[0-9a-f-]+"
 TASK_NAME = "summary|[0-9a-f]{64}-[0-9]+"
@@ -76,6 +77,11 @@ class SpecPaths:
     def pulled(self) -> str:
         """A folder of pulled envelopes, over a result or over chunks, which count once their signer is trusted."""
         return f"{self.folder}/offers"
+
+    @property
+    def reproductions(self) -> str:
+        """A folder of envelopes, by whoever has computed part of one of the spec's results again."""
+        return f"{self.folder}/reproductions"
 
     @property
     def seal(self) -> str:

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from artifactstore.plugin import Chunk, Finished, Inputs, Plan, Summary
+from evaluators.reproducible import Reproduction
 from evaluators.activations.pools import Params
 
 EXAMPLE = """\
@@ -32,3 +33,9 @@ def summarise(finished: Finished, params: Params) -> Summary:
     from evaluators.activations.state_summary import summarise_states
 
     return summarise_states(finished, params)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.activations.stored_states import StoredStates
+
+    return StoredStates(params)

@@ -8,6 +8,7 @@ import pyarrow as pa
 from artifactstore.plugin import BaseParams, Chunk, Finished, Inputs, Plan, Summary
 from artifactstore.slices.readers.pgn import require_python_chess
 from artifactstore.text import count
+from evaluators.reproducible import Reproduction
 from evaluators.chess.chess_summary import LEGALITY, LOSSES, summarise_games
 from evaluators.chess.tokenizer import Tokenizer
 from evaluators.engine.params import Context, Dtype, Stride
@@ -78,3 +79,9 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 def summarise(finished: Finished, params: Params) -> Summary:
     assert isinstance(params.tokenizer, Tokenizer)
     return summarise_games(finished, len(params.tokenizer.ids))
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.chess.stored_games import StoredGames
+
+    return StoredGames(exact=("plies", "white_elo", "black_elo", "checked_plies"))

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from artifactstore.plugin import Chunk, Column, Finished, Inputs, ModelFiles, Plan, Summary, cell
 from artifactstore.slices.text_tokens import tokenise_text, vocabulary_size
 from artifactstore.token_table import TokenRow
+from evaluators.reproducible import Reproduction
 from evaluators.drift.columns import Params, is_truncated, recorded, reward_of
 from evaluators.drift.drift_summary import measures_for, summarise_drift
 from evaluators.whole_rows import token_rows
@@ -137,3 +138,9 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 def summarise(finished: Finished, params: Params) -> Summary:
     return summarise_drift(finished, params)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.drift.stored_drift import StoredDrift
+
+    return StoredDrift(exact=("masked", "reward"), largest=("largest_log_ratio", "reward"))

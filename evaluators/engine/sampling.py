@@ -114,15 +114,15 @@ class Sampler:
     def draw(self, logits: Tensor, uniforms: Sequence[float]) -> Tensor:
         """[rows, 3]: each token, and its log-probability as drawn and by the model. `logits` is overwritten."""
         shifted = logits.sub_(logits.amax(1, keepdim=True))
-        weights = _exp(shifted, temperature=1)
+        weights = tempered(shifted, temperature=1)
         partition = weights.sum(1)
         if self.temperature == 0:
             tokens = shifted.argmax(1, keepdim=True)
             logprobs = torch.zeros_like(partition)
         else:
-            weights = weights if self.temperature == 1 else _exp(shifted, self.temperature)
+            weights = weights if self.temperature == 1 else tempered(shifted, self.temperature)
             if self.top_p < 1:
-                weights.mul_(weights >= _nucleus_floor(weights, self.top_p))
+                weights.mul_(weights >= nucleus_floor(weights, self.top_p))
             tokens = _at_quantiles(weights, torch.from_numpy(np.array(uniforms)).to(weights.device))
             logprobs = (weights.gather(1, tokens)[:, 0] / weights.sum(1)).log()
         model_logprobs = shifted.gather(1, tokens)[:, 0] - partition.log()
@@ -160,18 +160,18 @@ def _give_up(decoder: str, model: Model) -> str:
     return decoder
 
 
-def _exp(shifted: Tensor, temperature: float) -> Tensor:
+def tempered(shifted: Tensor, temperature: float) -> Tensor:
     return shifted.mul(min(math.log2(math.e) / temperature, torch.finfo(shifted.dtype).max)).exp2_()
 
 
-def _nucleus_floor(weights: Tensor, top_p: float, likely: int = _LIKELY_NUCLEUS) -> Tensor:
+def nucleus_floor(weights: Tensor, top_p: float, likely: int = _LIKELY_NUCLEUS) -> Tensor:
     """[rows, 1]: the least weight among the fewest tokens that together hold `top_p` of the whole."""
     likely = min(likely, weights.shape[1])
     top = weights.topk(likely).values
     short = (top.double().cumsum(1) < top_p * weights.sum(1, keepdim=True)).sum(1, keepdim=True)
     floor = top.gather(1, short.clamp(max=likely - 1))
     if likely < weights.shape[1] and (wider := short[:, 0] == likely).any():
-        floor[wider] = _nucleus_floor(weights[wider], top_p, likely * 16)
+        floor[wider] = nucleus_floor(weights[wider], top_p, likely * 16)
     return floor
 
 

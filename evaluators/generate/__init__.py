@@ -12,6 +12,7 @@ from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, Resu
 from artifactstore.slices.text_tokens import PromptParams, TextParams, tokenise_text, vocabulary_size
 from artifactstore.text import count, reasons
 from artifactstore.token_table import TokenRow
+from evaluators.reproducible import Reproduction
 from evaluators.generate.drawing import Params, Request, draw_chunk, generation_config, stop_tokens
 from evaluators.generate.sample_summary import MEASURES, summarise_samples
 from evaluators.whole_rows import token_rows
@@ -160,3 +161,9 @@ def result_rows(source: ResultSource) -> Iterator[Row]:
     from evaluators.generate.sampled_rows import rows_from_samples
 
     return rows_from_samples(source)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.generate.stored_samples import StoredSamples
+
+    return StoredSamples(params)

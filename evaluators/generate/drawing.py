@@ -5,7 +5,7 @@ What a row asks for (which samples, from which seeds, how long, and ended by whi
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -27,7 +27,7 @@ from manifests.samples import ORIGIN, Parent, Retry, Sample, Skip, origin_of
 from manifests.spec import Positive
 
 if TYPE_CHECKING:
-    from evaluators.engine.sampling import Completion
+    from evaluators.engine.sampling import Completion, Sampler
 
 MOST_SAMPLES = 2**16
 MOST_TOKENS = 2**20
@@ -125,7 +125,7 @@ def stop_tokens(model: ModelFiles, tokenizer: Any, further: Sequence[int | str])
     return {*(own if isinstance(own, list) else [own]), *(each for each in further if isinstance(each, int))}
 
 
-def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
+def draw_chunk(chunk: Chunk, params: Params, in_place_of_sampler: "Callable[..., Sampler] | None" = None) -> pa.Table:
     from evaluators.engine.loading import load_models
     from evaluators.engine.sampling import Completion, Sampler
 
@@ -140,7 +140,7 @@ def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
     path = ""
     if drawn:
         (model,) = load_models(chunk.models, params.dtype, chunk.device)
-        sampler = Sampler(params.temperature, params.top_p, stops.tokens)
+        sampler = (in_place_of_sampler or Sampler)(params.temperature, params.top_p, stops.tokens)
         path = sampler.complete(model, list(drawn.values()), _progress(chunk, len(drawn)))
     records = [
         Skip(**request.slot(sample), reason=request.skip)
@@ -148,8 +148,17 @@ def draw_chunk(chunk: Chunk, params: Params) -> pa.Table:
         else _sample(request, sample, drawn[number], stops, params)
         for number, (request, sample) in enumerate(slots)
     ]
+    return Facts(path).attached_to(as_table(records))
+
+
+def as_table(records: Sequence[Sample | Skip]) -> pa.Table:
     columns = [[isinstance(each, Skip) for each in records], [msgspec.json.encode(each) for each in records]]
-    return Facts(path).attached_to(pa.table(columns, _SCHEMA))
+    return pa.table(columns, _SCHEMA)
+
+
+def records_in(table: pa.Table) -> Iterator[Sample | Skip]:
+    lines = zip(table["skipped"].to_pylist(), table["record"].to_pylist(), strict=True)
+    return (msgspec.json.decode(record, type=Skip if skipped else Sample) for skipped, record in lines)
 
 
 @dataclass(frozen=True)

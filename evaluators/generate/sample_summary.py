@@ -12,6 +12,7 @@ from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.slices.stored import unanswered
 from artifactstore.text import count
 from evaluators.facts import Facts
+from evaluators.generate.drawing import records_in
 from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, path_metric
 from evaluators.statistics import Measure, Share
 from evaluators.views import MOST_SERIES
@@ -43,17 +44,12 @@ def _write_records(finished: Finished) -> Counter[str]:
     skips = Counter[str]()
     with (finished.folder / SAMPLES_FILE).open("wb") as samples, (finished.folder / SKIPPED_FILE).open("wb") as skipped:
         for each in finished.cells:
-            for record in (record for table in each.outputs() for record in _records(table)):
+            for record in (record for table in each.outputs() for record in records_in(table)):
                 labelled = msgspec.structs.replace(record, model=each.cell.model, slice=each.cell.slice)
                 (skipped if isinstance(record, Skip) else samples).write(msgspec.json.encode(labelled) + b"\n")
                 if isinstance(record, Skip):
                     skips[record.reason] += 1
     return skips
-
-
-def _records(table: pa.Table) -> Iterator[Sample | Skip]:
-    lines = zip(table["skipped"].to_pylist(), table["record"].to_pylist(), strict=True)
-    return (msgspec.json.decode(record, type=Skip if skipped else Sample) for skipped, record in lines)
 
 
 class _SampleRows(Rows):
@@ -65,7 +61,7 @@ class _SampleRows(Rows):
         by_row: dict[tuple[str, str | None], Counter[str]] = defaultdict(Counter)
         for table in finished.outputs():
             self.paths.add(Facts.of(table).path)
-            for record in _records(table):
+            for record in records_in(table):
                 self._count(record, by_row[record.id, record.group])
         labels = [list(column) for column in zip(*by_row, strict=True)]
         counts = ([row[name] for row in by_row.values()] for name in _COUNTS)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, Summary, cell
 from artifactstore.slices.chat import ChatTemplate
 from artifactstore.slices.text_tokens import tokenise_text
+from evaluators.reproducible import Reproduction
 from evaluators.engine.pieces import Piece
 from evaluators.facts import LABELS, Facts
 from evaluators.marker.marker_summary import LOG_PROBS, READINGS, summarise_markers, why_no_logits
@@ -112,3 +113,7 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 def summarise(finished: Finished, params: Params) -> Summary:
     return summarise_markers(finished)
+
+
+def reproduction(params: Params) -> Reproduction:
+    return Reproduction(exact=("position", "already_said"))

@@ -7,6 +7,7 @@ figures, the result does not count as reproduced either.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import msgspec
 import numpy as np
@@ -122,20 +123,13 @@ class _CellCheck:
             lines = hook.lines(table)
             labels += lines[key].to_pylist()
             parts.append(lines.filter(pc.is_in(lines[key], pc.unique(fresh[key]))))
-        is_whole = list(dict.fromkeys(labels)) == pc.unique(tokens[key]).to_pylist()
-        is_whole &= len(labels) * len(fresh) > 0 and not self._repeats(labels, fresh[key], tokens[key])
+        is_whole = [label for label, _ in groupby(labels)] == pc.unique(tokens[key]).to_pylist()
         if not is_whole or (claimed := pa.concat_tables(parts))[key].to_pylist() != fresh[key].to_pylist():
             self._differs(f"its rows are not the {count(pc.count_distinct(tokens['row']).as_py(), 'row')} of the slice")
             return [], []
         weights = [model.weights for model in original.document.spec.models if model.name in self.whole.models]
         agreements = list(hook.compare(claimed, fresh, moved, original.precision(weights)))
         return agreements, tokens["row"].take(pc.index_in(fresh[key], tokens[key])).to_pylist()
-
-    @staticmethod
-    def _repeats(labels: Sequence[object], fresh: pa.ChunkedArray, tokens: pa.ChunkedArray) -> bool:
-        """Whether some row has more lines than a line for each of its sequences, or than any fresh row has."""
-        most = max(pc.max(pc.value_counts(each).field("counts")).as_py() for each in (fresh, tokens))
-        return bool(pc.max(pc.value_counts(pa.array(labels)).field("counts")).as_py() > most)
 
     def _object_to(self, found: Agreement, rows: Sequence[int]) -> None:
         if wrong := sorted({rows[line] for line in np.flatnonzero(found.by_line > 1)}):

@@ -1,0 +1,136 @@
+"""A result's models and slices, made from the reader's own copies where it was pulled without them.
+
+Notes say what each was made from. They are a stranger's and unsigned, so they are followed only to files that are in
+the store already, and only the digest that comes out counts.
+"""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+
+from artifactstore.models.standard import Extras, Standardiser, find_adapter, find_checkpoint
+from artifactstore.slices.build import bind_slice
+from artifactstore.slices.origin import names_other_files, recipe_again
+from artifactstore.sources import subset
+from artifactstore.store.artifacts import Artifact, all_artifacts, find_artifact, load_artifact
+from artifactstore.store.blobs import blob_size
+from artifactstore.store.volume import Volume
+from artifactstore.text import listed, size
+from manifests.artifact import Entry
+from manifests.digest import Digest, short, to_hex
+from manifests.errors import BadInputError, about
+from manifests.slice_source import SliceSource
+from manifests.spec import Model, Spec
+
+_MOST_STEPS = 4  # from a reader's file to the artifact that a spec names
+_MOST_FILES = 6
+
+
+def require_inputs(store: Volume, spec: Spec) -> None:
+    """Or name all that is missing."""
+    missing: dict[Digest, list[str]] = {}
+    for model in spec.models:
+        for digest in model.weights.artifacts:
+            if digest not in missing and not _weights_are_here(store, load_artifact(store, digest), model):
+                missing[digest] = list(_weights_lines(store, load_artifact(store, digest), model.name))
+    for each in spec.slices:
+        if not _slice_is_here(store, artifact := load_artifact(store, each.artifact), _MOST_STEPS):
+            missing[each.artifact] = list(_slice_lines(store, artifact, each.name))
+    if missing:
+        raise BadInputError(
+            "\n".join(["This store lacks inputs of the result:", *(line for each in missing.values() for line in each)]),
+            hint="`artstore add` your own copy of each, or have the author push with --with-inputs and pull again.",
+        )
+
+
+def _absent(store: Volume, artifact: Artifact) -> list[Entry]:
+    return [entry for entry in artifact.manifest.files if blob_size(store, entry.digest) is None]
+
+
+def _ancestors(store: Volume, artifact: Artifact) -> list[Artifact]:
+    found, generation = [], [artifact]
+    for _ in range(_MOST_STEPS):
+        parents = dict.fromkeys(parent for each in generation for parent in each.parents)
+        generation = [each for parent in parents if (each := find_artifact(store, parent))]
+        found += generation
+    return found
+
+
+def _weights_are_here(store: Volume, artifact: Artifact, model: Model) -> bool:
+    """What the spec names must also be in the standard form, which holds no pickle and no code."""
+    for original in _ancestors(store, artifact):
+        if _absent(store, artifact) and not _absent(store, original):
+            with suppress(BadInputError):
+                _standard_form(store, original.digest, model, is_adapter=artifact.digest == model.weights.adapter)
+    if _absent(store, artifact):
+        return False
+    with about(f"Model `{model.name}`"):
+        is_adapter = artifact.digest == model.weights.adapter
+        if _standard_form(store, artifact.digest, model, is_adapter=is_adapter) != artifact.digest:
+            raise BadInputError(
+                f"{short(artifact.digest)} is not in the form that `prepare` gives a model, so it is not loaded",
+                hint="Ask the author for a run with your version of artstore.",
+            )
+    return True
+
+
+def _standard_form(store: Volume, digest: Digest, model: Model, *, is_adapter: bool) -> Digest:
+    standardiser = Standardiser(store)
+    if is_adapter:
+        return standardiser.adapter(find_adapter(store, digest, store.root)).artifact.digest
+    extras = Extras(as_saved=model.weights.loader is not None)
+    return standardiser.checkpoint(find_checkpoint(store, digest, store.root), extras).artifact.digest
+
+
+def _weights_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
+    yield f"model {name} ({artifact.kind} {short(artifact.digest)}) needs:"
+    absent = _absent(store, artifact)
+    yield from map(_file_line, absent[:_MOST_FILES])
+    if absent[_MOST_FILES:]:
+        yield f"  and more, which `artstore show {short(artifact.digest)}` lists"
+    yield from _origin_lines(store, artifact)
+
+
+def _file_line(entry: Entry) -> str:
+    return f"  {entry.path}, {size(entry.size)}, SHA-256 {to_hex(entry.digest)}"
+
+
+def _origin_lines(store: Volume, artifact: Artifact) -> Iterator[str]:
+    origins = [origin for each in (artifact, *_ancestors(store, artifact)) for origin in each.origins]
+    yield from (f"  its author had it from here: artstore add {shlex.quote(origin)}" for origin in origins[:1])
+
+
+def _slice_is_here(store: Volume, artifact: Artifact, steps: int) -> bool:
+    for source in artifact.sources if steps else ():
+        if _absent(store, artifact) and _can_be_cut(source) and (copy := _copy_of(store, source, steps)):
+            with suppress(BadInputError, ValueError):
+                bind_slice(store, short(artifact.digest), recipe_again(source, copy.digest), store.root)
+    return not _absent(store, artifact)
+
+
+def _can_be_cut(source: SliceSource) -> bool:
+    return bool(source.digest) and not source.withheld and not names_other_files(source)
+
+
+def _copy_of(store: Volume, source: SliceSource, steps: int) -> Artifact | None:
+    assert source.digest
+    if named := find_artifact(store, source.digest):
+        return named if _slice_is_here(store, named, steps - 1) else None
+    if blob_size(store, source.digest) is None:
+        return None
+    held = ((each, entry) for each in all_artifacts(store) for entry in each.manifest.files)
+    artifact, entry = next((pair for pair in held if pair[1].digest == source.digest), (None, None))
+    return subset(store, artifact, lambda paths: [entry.path]) if artifact and entry else None
+
+
+def _slice_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
+    yield f"slice {name} ({short(artifact.digest)}) needs:"
+    source = next(iter(artifact.sources), None)
+    if source and source.digest:
+        extent = f", {size(source.size)}" if source.size else ""
+        yield f"  {source.name or 'its source'}{extent}, SHA-256 {to_hex(source.digest)}"
+        yield from _origin_lines(store, artifact)
+    if not (source and _can_be_cut(source)) or _copy_of(store, source, _MOST_STEPS):
+        lacking = f", and the author's {listed([f'`{key}`' for key in source.withheld])}" if source and source.withheld else ""
+        keys = f"the keys in `artstore show {short(artifact.digest)}`{lacking}" if source else "the author's keys"
+        yield f"  to be cut by `artstore slice`, from the author's data with {keys}"
