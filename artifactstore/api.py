@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from artifactstore.remote.push import Receipt as Receipt
     from artifactstore.report.report import Report
     from artifactstore.results.find import SealedResult as SealedResult
+    from artifactstore.results.reproductions import Reproduction as Reproduction
     from artifactstore.review import Review as Review
     from artifactstore.runs.status import CellStatus as CellStatus
     from artifactstore.runs.status import Log
@@ -57,6 +58,7 @@ InMemory: TypeAlias = Any  # a model, a tokenizer or rows, of libraries that are
 
 DEFAULT_RECIPE = "artstore.toml"
 DEFAULT_EXPIRY = "7d"
+DEFAULT_ROWS = 100
 
 
 class _Folder:
@@ -608,6 +610,31 @@ class Store:
         from artifactstore.audit import audit
 
         return audit(self._volume, _ref(ref), [PublicKey.from_argument(str(key)) for key in trust])
+
+    def reproduce(
+        self,
+        spec: SpecRef,
+        *,
+        rows: int | None = DEFAULT_ROWS,
+        allow_loader: str | Sequence[str] = (),
+        budget: str = "1h",
+        gpus: int = 1,
+        yes: bool = False,
+        confirm: Callable[[Review], None] | None = None,
+        key: Key = None,
+    ) -> Reproduction:
+        """Compute `rows` of each of a result's cells again, or with None all, and sign what is found. Look at `.ok`.
+
+        It asks as `compare` does. A loader from another store runs only if `allow_loader` has the hash of its source.
+        """
+        from artifactstore.recipes.prepare import PreparedSpec
+        from artifactstore.reproduce.own_spec import Request, going_on_with, sign_findings, spec_to_run
+
+        allowed = [allow_loader] if isinstance(allow_loader, str) else allow_loader
+        own = spec_to_run(self._volume, _ref(spec), Request(rows, allowed, budget, gpus))
+        with going_on_with(own):
+            run = self._approve_and_eval(PreparedSpec(own, None, None), yes=yes, confirm=confirm, key=key)
+        return sign_findings(self._volume, run, self.keys.own(key))
 
     def report(
         self,

@@ -6,6 +6,7 @@ What it found is data, which a terminal, `--json` and a report each show.
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Literal, TypeVar
 
 import msgspec
@@ -16,9 +17,11 @@ from artifactstore.approval.trust import Trust
 from artifactstore.caveats import caveats_of
 from artifactstore.results.find import Located, locate_result, read_result
 from artifactstore.results.pulled import approval_behind, read_provenance
+from artifactstore.results.reproductions import Reproduction, read_statement, statement_paths, tally
 from artifactstore.slices.prior_use import held_out_finding, times_evaluated
 from artifactstore.store.artifacts import Artifact, find_artifact, load_artifact
 from artifactstore.store.blobs import faults_of
+from artifactstore.store.records import read_each
 from artifactstore.store.specs import load_spec
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, duration, size
@@ -34,6 +37,7 @@ from manifests.trust import Role
 Status = Literal["ok", "note", "untrusted", "failed", "skipped"]
 
 ORDER = ("result", "provenance", "approval", "spec", "inputs", "lineage", "held out", "caveats", "time", "signers")
+REPRODUCED = "reproduced"  # a further step, once somebody has tried
 FIRST_RELEASE = "0.1.0"  # the only one whose provenance names no version
 
 T = TypeVar("T")
@@ -73,6 +77,7 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     attempts: tuple[AttemptSummary, ...]
     inputs: list[Input]
     caveats: tuple[Caveat, ...] = ()
+    reproductions: tuple[Reproduction, ...] = ()
     steps: list[Step]
 
     def __bool__(self) -> bool:
@@ -127,6 +132,7 @@ def audit(store: Volume, ref: str, trust: Collection[PublicKey] = ()) -> Audit:
     if approval and signed:
         keys: dict[Role, PublicKey] = {"approver": approval.approver, "runner": signed.runner}
         signers = run("signers", lambda: _signers(store, keys, trust, pulled=located.pulled))
+    reproductions = _reproductions(store, signed, trust, steps) if signed and signers else ()
 
     facts = signed.provenance.build_definition.internal_parameters if signed else None
     return Audit(
@@ -141,6 +147,7 @@ def audit(store: Volume, ref: str, trust: Collection[PublicKey] = ()) -> Audit:
         attempts=facts.attempts if facts else (),
         inputs=inputs or [],
         caveats=caveats,
+        reproductions=reproductions,
         steps=list(steps.values()),
     )
 
@@ -228,6 +235,26 @@ def _signers(
         return signers, Step("signers", "untrusted", f"{who} {' or '.join(unknown)}", tuple(details))
     source = "named with --trust" if given else "trusted by this store"
     return signers, Step("signers", "ok", f"the approver and the runner are {source}", tuple(details))
+
+
+def _reproductions(
+    store: Volume, signed: SignedProvenance, given: Collection[PublicKey], steps: dict[str, Step]
+) -> tuple[Reproduction, ...]:
+    """Anybody can sign or damage one, so none of them fails the audit."""
+
+    def trusts(key: PublicKey) -> bool:
+        return key in given if given else Trust(store).trusts(key, "runner")
+
+    paths = list(statement_paths(store, signed.spec, signed.result))
+    sound = read_each(paths, partial(read_statement, store))
+    found = sorted((each.as_shown(trusts, signed.runner) for each in sound), key=lambda each: (each.ok, each.at))
+    if paths:
+        details = [line for each in found for line in each.lines()]
+        unread = f"; {len(paths) - len(found):,} more cannot be read" if paths[len(found) :] else ""
+        is_clean = not unread and all(each.findings.outcome == "reproduced" for each in found)
+        status: Status = "ok" if is_clean and any(each.adds_weight for each in found) else "note"
+        steps[REPRODUCED] = Step(REPRODUCED, status, tally(found) + unread, tuple(details))
+    return tuple(found)
 
 
 def _hash_artifacts(store: Volume, artifacts: Mapping[str, Artifact]) -> set[Digest]:

@@ -13,6 +13,7 @@ from artifactstore.store.volume import Volume
 from artifactstore.text import count, duration, size
 from manifests.codec import fingerprint
 from manifests.digest import Digest, short
+from manifests.reproduction import REPRODUCE
 from manifests.spec import Limits, Model, Slice, Spec, SpecDocument
 
 MOST_IN_A_FLEET = 4  # more are shown as one line
@@ -49,7 +50,8 @@ def _fields(spec: Spec, store: Volume | None) -> Iterator[Field]:
     for data_slice in spec.slices:
         yield from _slice(spec, data_slice, store)
     yield "Work", _work(spec)
-    yield "Params", ", ".join(f"{name} = {_value(value)}" for name, value in spec.params.items())
+    params = spec.params["params"] if spec.evaluator.name == REPRODUCE else spec.params
+    yield "Params", ", ".join(f"{name} = {_value(value)}" for name, value in params.items())
     yield "Evidence", ", ".join(f"{name} {short(digest)}" for name, digest in spec.evidence.items())
     yield from (("Note", note) for note in spec.notes)
     yield "Budget", _budget(spec.limits)

@@ -72,7 +72,7 @@ class Agreement:
 
     @property
     def worst(self) -> float:
-        return max(float(self.by_line.max(initial=0)), self.in_mean)
+        return float(self.by_line.max(initial=self.in_mean))
 
 
 def exactly(column: str, claimed: pa.ChunkedArray, fresh: pa.ChunkedArray) -> Agreement:

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from evaluators.ranking import Contest
 from evaluators.rows_file import RowsFile
-from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
+from evaluators.statistics import METHOD, TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
 from evaluators.units import SliceUnits, Units
 from evaluators.verdicts import Finding, plain_verdict
 from evaluators.views import MOST_SLICES, foremost
@@ -177,7 +177,7 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
             if own.needs_baseline and own.cells and own.baseline not in metrics[name]:
                 notes.append(f"The baseline was dropped on {name}, so nothing is compared there.")
     in_order = [_cell_metrics(each.cell, metrics[each.cell.slice]) for each in finished.cells]
-    return Summary(in_order, comparisons, views, notes, rankings=rankings)
+    return Summary(in_order, comparisons, views, notes, rankings=rankings, interval_method=METHOD)
 
 
 def _read_slice(

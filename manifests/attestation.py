@@ -171,4 +171,9 @@ class Reproduced(Record, frozen=True):
     format: Literal[1] = 1
 
 
-_PREDICATES: dict[str, type] = {APPROVAL_TYPE: Approval, PROVENANCE_TYPE: Provenance, CELL_TYPE: FinishedChunks, REPRODUCTION_TYPE: Reproduced}
+_PREDICATES: dict[str, type] = {
+    APPROVAL_TYPE: Approval,
+    PROVENANCE_TYPE: Provenance,
+    CELL_TYPE: FinishedChunks,
+    REPRODUCTION_TYPE: Reproduced,
+}

@@ -56,4 +56,6 @@ class Findings(msgspec.Struct, frozen=True):
     @property
     def is_coherent(self) -> bool:
         is_open = self.outcome in ("reproduced in part", "not checked")
-        return (self.outcome == "differs") == bool(self.differences) and bool(self.differences or is_open == bool(self.not_checked))
+        return (self.outcome == "differs") == bool(self.differences) and bool(
+            self.differences or is_open == bool(self.not_checked)
+        )

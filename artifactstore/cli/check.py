@@ -50,7 +50,7 @@ def reproduce_command(
         budget=budget,
         gpus=gpus,
         key=app.key_path,
-        confirm=partial(review_and_ask, app, yes=yes),
+        confirm=partial(review_and_ask, yes=yes, to_stderr=True, otherwise="For less work, lower --rows or --budget."),
     )
     app.report(found, lambda: _lines(found.findings, found.fingerprint))
     found.require_passed()
@@ -72,7 +72,14 @@ def _lines(findings: Findings, signer: str) -> Iterator[str]:
 
 def _cell_line(cell: SampledCell) -> list[str]:
     shifts = ["-", "-"] if cell.shift is None else [f"{cell.shift:+.4%}", f"±{cell.tolerated_shift:.4%}"]
-    return [cell.model or "", cell.slice, f"{cell.drawn + cell.chosen:,}", f"{cell.rows:,}", cell.column or "-", *shifts]
+    return [
+        cell.model or "",
+        cell.slice,
+        f"{cell.drawn + cell.chosen:,}",
+        f"{cell.rows:,}",
+        cell.column or "-",
+        *shifts,
+    ]
 
 
 def _what_it_shows(findings: Findings) -> Iterator[str]:

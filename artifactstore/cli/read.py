@@ -164,3 +164,5 @@ def _audit_lines(found: "Audit") -> Iterator[str]:
         yield from (f"{'':<24}{detail}" for detail in step.details)
     if found.ok:
         yield f"The audit passed{', self-approved' if found.self_approved else ''}{with_caveats(found.caveats)}."
+    if any(each.trusted and not each.ok for each in found.reproductions):
+        yield "But a key that you trust could not reproduce the result."

@@ -12,6 +12,7 @@ from artifactstore.approval.signing import SignedApproval, SignedCell, SignedPro
 from artifactstore.damage.inspection import FROM_A_COPY, Inspection, Remedy, by_giving_up, by_repair
 from artifactstore.damage.trust_records import TrustCheck
 from artifactstore.results.pulled import read_envelope, read_provenance
+from artifactstore.results.reproductions import read_statement
 from artifactstore.runs.ledger import Attempts
 from artifactstore.runs.rebuild import can_rebuild, rebuild
 from artifactstore.store import records
@@ -22,6 +23,7 @@ from artifactstore.store.specs import (
     JOB_NAME,
     PREPARED_NAME,
     PULLED_NAME,
+    REPRODUCTION_NAME,
     TASK_NAME,
     RunPaths,
     SpecPaths,
@@ -61,6 +63,7 @@ class SpecCheck:
         if (fault := self._found.faults.get(self._paths.spec)) and isinstance(fault.error, NewerFormatError):
             return
         self._check_pulled()
+        self._check_reproductions()
         self._check_seal()
         granted = self._check_grants()
         self._check_approvals(granted)
@@ -121,6 +124,13 @@ class SpecCheck:
                     self.pulled_chunks |= dict.fromkeys(signed.chunks.values(), path)
                 else:
                     self.pulled_results[path] = read_provenance(self._store, self._digest, path)
+
+    def _check_reproductions(self) -> None:
+        for name in self._found.names(self._paths.reproductions, REPRODUCTION_NAME):
+            path = f"{self._paths.reproductions}/{name}"
+            loss, first = "forgets what this reproduction found.", "Pull it again or reproduce the result again"
+            with self._found.checking(path, by_giving_up(loss, partial(self._found.drop, path), first=first)):
+                read_statement(self._store, path)
 
     def _check_seal(self) -> None:
         seal, copy = self._paths.seal, self._paths.seal_copy

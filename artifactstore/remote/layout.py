@@ -28,10 +28,11 @@ RecordKind = Literal[
     "specs",  # nothing
     "approvals",  # a spec, and the digest of the statement
     "results",  # a spec and its result
+    "reproductions",  # the same
     "cells",  # a spec
     "names",  # the digest of the name, and its newest version
 ]
-_SUBJECTS = dict(zip(get_args(RecordKind), (1, 0, 0, 0, 2, 2, 1, 2), strict=True))
+_SUBJECTS = dict(zip(get_args(RecordKind), (1, 0, 0, 0, 2, 2, 2, 1, 2), strict=True))
 _RECORD = re.compile(rf"{RECORDS}/(\w+)/[0-9a-f]{{2}}/((?:[0-9a-f]{{64}}\.)+)json")
 # Names that a remote may refuse, or that git would act on.
 _AWKWARD = re.compile(r"(?i)(^|/)\.(git|gitattributes|gitignore|gitmodules|cache)(/|$)|[\\\x00-\x1f]")

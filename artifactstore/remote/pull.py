@@ -20,6 +20,7 @@ from artifactstore.remote.backend import Remote, fetch_origin
 from artifactstore.remote.layout import RECORDS, NameRecord, RecordKind, RecordPath, name_digest
 from artifactstore.remote.transfer import Download, NotFoundError, RemoteFile, download, in_parallel, size_of
 from artifactstore.results.pulled import pulled_record
+from artifactstore.results.reproductions import SignedReproduction
 from artifactstore.store import names
 from artifactstore.store.artifacts import Artifact, admit, publish_or_repair
 from artifactstore.store.blobs import has_blob
@@ -222,6 +223,10 @@ def _read_signed(index: RemoteIndex, specs: Sequence[SpecDocument]) -> _Signed:
         signed.files[SpecPaths(result.spec).approval(approval.digest)] = approval_data
         signed.files |= dict.fromkeys(pulled_record(result.spec, result), data)
         signed.results.append(PulledResult(result.spec, result.result, result.runner.openssh, approval.terms.approver))
+    for path, envelope, data in index.envelopes("reproductions", digests):
+        statement = SignedReproduction.verify(envelope)
+        index.require(statement.about == path.about, path)
+        signed.files[statement.path] = data
     for path, envelope, data in index.envelopes("cells", digests):
         signed.cells.append(SignedCell.verify(envelope))
         signed.files |= dict.fromkeys(pulled_record(path.subject, signed.cells[-1]), data)

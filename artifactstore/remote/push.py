@@ -23,6 +23,7 @@ from artifactstore.remote.layout import NameRecord, RecordKind, RecordPath
 from artifactstore.remote.transfer import NotFoundError, State, Upload, size_of
 from artifactstore.results.find import locate_result
 from artifactstore.results.pulled import approval_behind, read_envelope, read_provenance
+from artifactstore.results.reproductions import read_statement, statement_paths
 from artifactstore.store import names, records
 from artifactstore.store.artifacts import Artifact, digests_in, find_artifact, load_artifact
 from artifactstore.store.blobs import blob_size, has_blob
@@ -251,6 +252,9 @@ class PushPlan:
         owner, approval_path = self.label(artifact), SpecPaths(spec).approval(approval.digest)
         self._add_record("approvals", (spec, approval.digest), self._stored(approval_path), owner)
         self._add_record("results", (spec, signed.result), self._stored(path), owner)
+        for statement in statement_paths(self.store, spec, signed.result):
+            about = read_statement(self.store, statement).about
+            self._add_record("reproductions", about, self._stored(statement), owner)
         self.results.add(signed.result)
         return signed.result
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from artifactstore.audit import Audit
+from artifactstore.audit import REPRODUCED, Audit, Step
 from artifactstore.caveats import caveats_of
 from artifactstore.slices.prior_use import held_out_finding
 from artifactstore.text import count, number
@@ -72,6 +72,11 @@ def audit_outcome(audit: Audit) -> str:
     signed = "self-approved" if audit.self_approved else "approved with another key than the runner's"
     unhashed = sum(not each.hashed for each in audit.inputs)
     return signed + (f"; {unhashed:,} of {count(len(audit.inputs), 'input')} named but not hashed" if unhashed else "")
+
+
+def reproductions(audit: Audit) -> list[Step]:
+    """The audit's step about them, if it has one."""
+    return [step for step in audit.steps if step.name == REPRODUCED]
 
 
 def by_metric(comparisons: Sequence[Comparison]) -> dict[str, list[Comparison]]:

@@ -27,6 +27,9 @@ def _blocks(spec: Spec, result: Result, audit: Audit) -> Iterator[str]:
     for check in result.gate:
         outcome = contents.qualified("Gate met", spec, result) if check.met else "Gate NOT met"
         yield f"**{outcome}:** {_inline(contents.gate_rule(check))}"
+    for step in contents.reproductions(audit):
+        yield f"**Run again:** {_inline(step.summary)}."
+        yield from (_paragraph(detail.strip()) for detail in step.details)
     for remark, label in contents.remarks(spec, result).items():
         yield _paragraph(remark) if label == "Note" else f"**{label}:** {_inline(remark)}"
     for table in (*contents.differences(result), *contents.metrics(result)):

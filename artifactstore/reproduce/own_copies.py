@@ -38,7 +38,9 @@ def require_inputs(store: Volume, spec: Spec) -> None:
             missing[each.artifact] = list(_slice_lines(store, artifact, each.name))
     if missing:
         raise BadInputError(
-            "\n".join(["This store lacks inputs of the result:", *(line for each in missing.values() for line in each)]),
+            "\n".join(
+                ["This store lacks inputs of the result:", *(line for each in missing.values() for line in each)]
+            ),
             hint="`artstore add` your own copy of each, or have the author push with --with-inputs and pull again.",
         )
 
@@ -131,6 +133,10 @@ def _slice_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
         yield f"  {source.name or 'its source'}{extent}, SHA-256 {to_hex(source.digest)}"
         yield from _origin_lines(store, artifact)
     if not (source and _can_be_cut(source)) or _copy_of(store, source, _MOST_STEPS):
-        lacking = f", and the author's {listed([f'`{key}`' for key in source.withheld])}" if source and source.withheld else ""
+        lacking = (
+            f", and the author's {listed([f'`{key}`' for key in source.withheld])}"
+            if source and source.withheld
+            else ""
+        )
         keys = f"the keys in `artstore show {short(artifact.digest)}`{lacking}" if source else "the author's keys"
         yield f"  to be cut by `artstore slice`, from the author's data with {keys}"

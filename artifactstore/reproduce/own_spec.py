@@ -5,7 +5,8 @@ are made here, the limits are the reader's, and the seed is new, so no chunk is 
 """
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -25,21 +26,20 @@ from artifactstore.results.pulled import approval_behind, read_provenance
 from artifactstore.results.reproductions import Reproduction, SignedReproduction
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
-from artifactstore.specs.history import marks
+from artifactstore.specs.history import marks, record_without_file
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.registry import entry_point, load_evaluator
 from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.refs import identify
-from artifactstore.store.specs import SpecPaths, is_spec, load_spec, put_spec
+from artifactstore.store.specs import SpecPaths, is_spec, load_spec
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, parse_duration
 from manifests.attestation import REPRODUCTION_TYPE, Reproduced, Resource
 from manifests.codec import decode, encode, fingerprint
 from manifests.digest import PREFIX, Digest, digest_of, short, to_hex
-from manifests.errors import BadInputError, IntegrityError, NotApprovedError
+from manifests.errors import BadInputError, DeadlineError, IntegrityError, NotApprovedError
 from manifests.reproduction import FINDINGS_FILE, REPRODUCE, Findings
-from manifests.run import Prepared
 from manifests.spec import EvaluatorSource, Limits, Slice, Spec, SpecDocument
 
 
@@ -52,8 +52,9 @@ class Request:
 
     @property
     def limits(self) -> Limits:
-        usual = msgspec.structs.asdict(LimitsRecipe(gpus=self.gpus))
-        return Limits(**usual | {"budget": parse_duration(self.budget), "stall": parse_duration(usual["stall"])})
+        written = msgspec.structs.asdict(LimitsRecipe(budget=self.budget, gpus=self.gpus))
+        seconds = {key: parse_duration(written[key]) for key in ("budget", "stall")}
+        return msgspec.convert(written | seconds, Limits)
 
 
 def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
@@ -70,14 +71,32 @@ def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
     source, same_source = _installed_source(original.spec)
     with store.writing():
         require_inputs(store, original.spec)
-        asked = {"evaluator": original.spec.evaluator.name, "result": result, "rows": request.rows}
-        asked |= {"seed": secrets.token_hex(16), "params": original.spec.params}
-        plan = _plan(store, original.spec, result, asked | {"spec": original.data.decode(), "same_source": same_source})
+        asked = {
+            "evaluator": original.spec.evaluator.name,
+            "result": result,
+            "rows": request.rows,
+            "seed": secrets.token_hex(16),
+            "params": original.spec.params,
+            "spec": original.data.decode(),
+            "same_source": same_source,
+        }
+        plan = _plan(store, original.spec, result, asked)
         document = SpecDocument.from_canonical(encode(_own_spec(original, plan, source, limits)), "The new spec")
-        put_spec(store, document)
-        mark = Prepared(document.digest, 0, f"{REPRODUCE}/{short(result)}")
-        records.create(store, f"{SpecPaths(document.digest).prepared}/{to_hex(mark.recipe)}.0", mark)
+        record_without_file(store, document, f"(reproduces {short(result)})")
     return document
+
+
+@contextmanager
+def going_on_with(own: SpecDocument) -> Iterator[None]:
+    """The same command again would draw other rows, and there is no recipe to change."""
+    name = short(own.digest)
+    try:
+        yield
+    except DeadlineError as error:
+        more = f"`artstore approve {name} --again` and `artstore reproduce {name}`"
+        raise DeadlineError(error.message, f"Lower --rows or raise --budget. Or keep what is done: {more}.") from None
+    except NotApprovedError as error:
+        raise NotApprovedError(error.message, error.hint.replace("run this again", f"`artstore reproduce {name}`")) from None
 
 
 def _reproduces(document: SpecDocument) -> bool:
@@ -89,7 +108,10 @@ def _signed_result(store: Volume, ref: str) -> tuple[SpecDocument, Digest]:
     located = locate_result(store, ref)
     signed, document = read_provenance(store, located.spec, located.path), load_spec(store, located.spec)
     approval_behind(store, signed)
-    if located.result not in (None, signed.result) or read_result(load_artifact(store, signed.result)).spec != signed.spec:
+    if (
+        located.result not in (None, signed.result)
+        or read_result(load_artifact(store, signed.result)).spec != signed.spec
+    ):
         raise IntegrityError(f"{ref} is not the result that was signed for its spec", f"See `artstore audit {ref}`.")
     if _reproduces(document):
         raise BadInputError(f"{ref} is somebody's reproduction of a result", hint="Name that result itself.")
@@ -115,7 +137,9 @@ def _require_allowed(spec: Spec, allowed: Collection[str]) -> None:
         for digits, source in refused.items():
             lines += [f"SHA-256 {digits}", *(f"| {line}" for line in source.expandtabs().splitlines())]
         flags = " ".join(f"--allow-loader {digits}" for digits in refused)
-        raise NotApprovedError("\n".join(lines), hint=f"Nothing has run. If you have read it and trust it, add: {flags}")
+        raise NotApprovedError(
+            "\n".join(lines), hint=f"Nothing has run. If you have read it and trust it, add: {flags}"
+        )
 
 
 def _installed_source(spec: Spec) -> tuple[EvaluatorSource, bool]:
@@ -141,7 +165,7 @@ def _installed_source(spec: Spec) -> tuple[EvaluatorSource, bool]:
     return both, theirs.modules == spec.evaluator.modules
 
 
-def _plan(store: Volume, spec: Spec, result: Digest, asked: dict[str, object]) -> Plan:
+def _plan(store: Volume, spec: Spec, result: Digest, asked: Mapping[str, object]) -> Plan:
     evaluator = load_evaluator(REPRODUCE)
     with InputFiles(store, quick=True) as files:
         inputs = SliceInputs(store, files.model_files(spec.models), spec.slices, files.folder(result))

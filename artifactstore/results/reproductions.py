@@ -1,6 +1,6 @@
 """Signed statements of what reproducing a result found. Anybody can sign one, so each is shown with its signer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +19,13 @@ from manifests.digest import Digest, short, to_hex
 from manifests.errors import IntegrityError
 from manifests.reproduction import Findings
 from manifests.run import Environment
+
+_TALLIED = {
+    "differs": "FOUND TO DIFFER",
+    "not checked": "could NOT be checked",
+    "reproduced in part": "reproduced in part",
+    "reproduced": "reproduced",
+}
 
 
 class Reproduction(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,12 +60,31 @@ class Reproduction(msgspec.Struct, frozen=True, kw_only=True):
                 hint="That is no proof against it. Ask its author for a run with your version of artstore.",
             )
 
-    def in_words(self) -> str:
+    @property
+    def adds_weight(self) -> bool:
+        return self.trusted and not self.by_the_runner
+
+    def lines(self) -> Iterator[str]:
         cells, whose = self.findings.cells, "trusted" if self.trusted else "NOT trusted"
-        rows = f"{sum(each.drawn + each.chosen for each in cells):,} of {count(sum(each.rows for each in cells), 'row')}"
+        rows = (
+            f"{sum(each.drawn + each.chosen for each in cells):,} of {count(sum(each.rows for each in cells), 'row')}"
+        )
         signer = f"{self.fingerprint} ({whose}{', and the runner itself' * self.by_the_runner})"
         outcome = self.findings.outcome if self.ok else self.findings.outcome.upper()
-        return f"{outcome}, on {rows}: signed by {signer} at {self.at}, on {self.environment.device}"
+        yield f"{outcome}, on {rows}: signed by {signer} at {self.at}, on {self.environment.device}"
+        yield from (f"  differs: {each}" for each in self.findings.differences)
+        yield from (f"  not checked: {each}" for each in self.findings.not_checked)
+
+
+def tally(found: Sequence[Reproduction]) -> str:
+    """Keys cost nothing, so those that count are told apart from the rest."""
+    parts = []
+    for outcome, words in _TALLIED.items():
+        signers = {each.key: each.adds_weight for each in found if each.findings.outcome == outcome}
+        if signers:
+            weighty = sum(signers.values())
+            parts.append(f"{words} by {count(len(signers), 'key')} ({weighty or 'none'} trusted and not the runner's)")
+    return "; ".join(parts) or "no statement is sound"
 
 
 @dataclass(frozen=True)

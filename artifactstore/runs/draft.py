@@ -30,7 +30,8 @@ from manifests.codec import decode
 from manifests.digest import Digest
 from manifests.result import RESULT_FILE, CellResult, Check, Result
 from manifests.rows import Row
-from manifests.run import Draft
+from manifests.run import Draft, Environment
+from manifests.spec import Spec
 
 
 class DamagedChunkError(Exception):
@@ -102,11 +103,19 @@ def _result(ledger: RunLedger, now: RunState, summary: Summary, checks: Mapping[
     for state in now.cells:
         reused = 0 if state.failure else sum(writer not in this_run for writer in ledger.chunks.writers(state.key))
         cells.append(_cell_result(state, {} if state.failure else next(metrics), reused, checks.get(state.key)))
+    return result_of(ledger.approved.document.digest, spec, for_result(ledger.environment), cells, summary)
+
+
+def result_of(
+    digest: Digest, spec: Spec, environment: Environment, cells: Sequence[CellResult], summary: Summary
+) -> Result:
+    """Without its caveats."""
     dropped = sum(cell.status == "dropped" for cell in cells)
     return Result(
-        spec=ledger.approved.document.digest,
+        spec=digest,
         evaluator=spec.evaluator.name,
-        environment=for_result(ledger.environment),
+        environment=environment,
+        interval_method=summary.interval_method,
         cells=tuple(cells),
         comparisons=tuple(summary.comparisons),
         gate=tuple(judge(spec, summary.comparisons, dropped)),

@@ -40,10 +40,10 @@ def record_prepared(store: Volume, document: SpecDocument, recipe: Path, text: s
     return next(iter(_readable(store, [previous] if previous else [])), None)
 
 
-def record_without_file(store: Volume, document: SpecDocument) -> None:
+def record_without_file(store: Volume, document: SpecDocument, label: str = "(no file)") -> None:
     """Store the spec of a recipe that was a dict. Nothing can change that recipe, so it has no other spec."""
     put_spec(store, document)
-    mark = Prepared(document.digest, 0, "(no file)", None, document.digest)
+    mark = Prepared(document.digest, 0, label, None, document.digest)
     records.create(store, f"{SpecPaths(document.digest).prepared}/{to_hex(mark.recipe)}.0", mark)
 
 

@@ -3,8 +3,8 @@
 import pyarrow as pa
 
 from artifactstore.plugin import Chunk, Finished, Inputs, Plan, Summary
-from evaluators.reproducible import Reproduction
 from evaluators.activations.pools import Params
+from evaluators.reproducible import Reproduction
 
 EXAMPLE = """\
 [models]  # the others are compared with the one named baseline

@@ -8,12 +8,12 @@ import pyarrow as pa
 from artifactstore.plugin import BaseParams, Chunk, Finished, Inputs, Plan, Summary
 from artifactstore.slices.readers.pgn import require_python_chess
 from artifactstore.text import count
-from evaluators.reproducible import Reproduction
 from evaluators.chess.chess_summary import LEGALITY, LOSSES, summarise_games
 from evaluators.chess.tokenizer import Tokenizer
 from evaluators.engine.params import Context, Dtype, Stride
 from evaluators.nll.loss_plan import plan_scoring
 from evaluators.nll.scoring import score_chunk
+from evaluators.reproducible import Reproduction
 from manifests.errors import BadInputError
 from manifests.spec import Tokens
 

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from artifactstore.plugin import Chunk, Column, Finished, Inputs, ModelFiles, Plan, Summary, cell
 from artifactstore.slices.text_tokens import tokenise_text, vocabulary_size
 from artifactstore.token_table import TokenRow
-from evaluators.reproducible import Reproduction
 from evaluators.drift.columns import Params, is_truncated, recorded, reward_of
 from evaluators.drift.drift_summary import measures_for, summarise_drift
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError, about
 from manifests.samples import Answer, origin_of

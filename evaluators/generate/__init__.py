@@ -12,9 +12,9 @@ from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, Resu
 from artifactstore.slices.text_tokens import PromptParams, TextParams, tokenise_text, vocabulary_size
 from artifactstore.text import count, reasons
 from artifactstore.token_table import TokenRow
-from evaluators.reproducible import Reproduction
 from evaluators.generate.drawing import Params, Request, draw_chunk, generation_config, stop_tokens
 from evaluators.generate.sample_summary import MEASURES, summarise_samples
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
 from manifests.rows import Row

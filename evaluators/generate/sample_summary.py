@@ -1,7 +1,7 @@
 """Streams the chunks into `samples.jsonl` and `skipped.jsonl`, and compares how long the models' samples are."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import msgspec

@@ -1,4 +1,4 @@
-"""Reproduces samples. Each token must be the one that its seed draws, and all else in a record must follow from them."""
+"""Reproduces samples. Each token must be the one that its seed draws, and the rest of a record must follow."""
 
 import heapq
 from collections import defaultdict

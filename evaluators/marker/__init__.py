@@ -11,11 +11,11 @@ import pyarrow as pa
 from artifactstore.plugin import Chunk, Finished, Inputs, ModelFiles, Plan, Summary, cell
 from artifactstore.slices.chat import ChatTemplate
 from artifactstore.slices.text_tokens import tokenise_text
-from evaluators.reproducible import Reproduction
 from evaluators.engine.pieces import Piece
 from evaluators.facts import LABELS, Facts
 from evaluators.marker.marker_summary import LOG_PROBS, READINGS, summarise_markers, why_no_logits
 from evaluators.marker.readings import MarkerIds, Params, changes_head, tokenizers
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import require_fit, require_prompts
 from manifests.errors import BadInputError
 from manifests.rows import Row

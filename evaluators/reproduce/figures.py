@@ -37,7 +37,7 @@ _CLOSE = {"rel_tol": 1e-6, "abs_tol": 1e-12}  # sums in another order, and p-val
 # These tell how the run went, or rest on what its chunks held besides their rows.
 _NOT_FROM_ROWS = {"path", "check", "chunks", "reused_chunks", "views", "notes", "caveats", "environment"}
 _NOT_FROM_ROWS |= {"contains_inputs", "labels_are_names", "interval_method"}
-_OF_INTERVALS = {"ci95", "p_value", "p_holm", "units", "basis", "verdict", "gate", "ranking"}
+_OF_INTERVALS = {"ci95", "p_value", "p_holm", "units", "basis", "verdict", "met", "reason", "rankings"}
 _WORDS = ("verdict", "basis")
 _LABELS = ("model", "candidate", "rule", "slice", "by", "value")
 _ABSENT = object()
@@ -79,6 +79,10 @@ class _Value(NamedTuple):
         return _same(self.claimed, self.found)
 
     @property
+    def rests_on_intervals(self) -> bool:
+        return any(key.rpartition(".")[2] in _OF_INTERVALS for key in self.place)  # a metric may start with a model
+
+    @property
     def name(self) -> str:
         return " / ".join(each for each in self.place if each not in ("metrics", "estimates"))
 
@@ -104,7 +108,7 @@ def check_figures(original: Original, finished: Finished, folder: Path, remarks:
     if not same_method:
         remarks.not_checked += _by_another_method(values, claimed, found)
     for each in values:
-        if not each.agrees and (same_method or _OF_INTERVALS.isdisjoint(each.place)):
+        if not each.agrees and (same_method or not each.rests_on_intervals):
             _object_to(each, remarks, same_source=same_source, guessed=guessed)
     remarks.not_checked += _lacking_caveats(finished, claimed, found, summary)
     return sum(each.agrees for each in values if isinstance(each.claimed, float | int | list))
@@ -175,12 +179,12 @@ def _shown(value: Any) -> str:
 
 def _by_another_method(values: list[_Value], claimed: Result, found: Result) -> Iterator[str]:
     unequal = (each for each in values if each.claimed is not _ABSENT and not each.agrees)
-    if not any(_OF_INTERVALS.intersection(each.place) for each in unequal):
+    if not any(each.rests_on_intervals for each in unequal):
         return
     method = f"the method `{claimed.interval_method:.60}`" if claimed.interval_method else "an earlier method"
     yield f"the intervals and the verdicts{' and the gate' * bool(found.gate)}, which are by {method}"
     for check in found.gate:
-        yield f"by today's method, the gate {check.label} is {'met' if check.met else 'NOT MET'}: {check.reason}"
+        yield f"by today's method, the gate {check.rule} = {check.limit:g} is {'met' if check.met else 'NOT MET'}: {check.reason}"
     for each in found.comparisons:
         ends = f" ({each.metric} {' to '.join(map(number, each.headline.ci95))})" if each.headline.ci95 else ""
         yield f"by today's method, on {each.slice}: {each.verdict.removesuffix('.')}{ends}"
@@ -232,5 +236,5 @@ def _same_column(theirs: pa.Table, ours: pa.Table, name: str) -> bool:
         return False
     if not pa.types.is_floating(ours[name].type):
         return bool(theirs[name].equals(ours[name]))
-    values = (pc.cast(each[name], pa.float64()).to_numpy() for each in (theirs, ours))
-    return bool(np.allclose(*values, rtol=_CLOSE["rel_tol"], atol=_CLOSE["abs_tol"], equal_nan=True))
+    claimed, found = (pc.cast(each[name], pa.float64()).to_numpy() for each in (theirs, ours))
+    return bool(np.allclose(claimed, found, rtol=_CLOSE["rel_tol"], atol=_CLOSE["abs_tol"], equal_nan=True))

@@ -132,7 +132,7 @@ class _CellCheck:
         return agreements, tokens["row"].take(pc.index_in(fresh[key], tokens[key])).to_pylist()
 
     def _object_to(self, found: Agreement, rows: Sequence[int]) -> None:
-        if wrong := sorted({rows[line] for line in np.flatnonzero(found.by_line > 1)}):
+        if wrong := sorted({rows[line] for line in np.flatnonzero(found.by_line > 1).tolist()}):
             numbers = listed([str(number + 1) for number in wrong])
             self._differs(f"{found.complaint or f'`{found.column}` differs'} in {count(len(wrong), 'row')} ({numbers})")
         if found.in_mean > 1 and (not wrong or found.shift is not None):
