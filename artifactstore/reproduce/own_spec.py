@@ -96,7 +96,9 @@ def going_on_with(own: SpecDocument) -> Iterator[None]:
         more = f"`artstore approve {name} --again` and `artstore reproduce {name}`"
         raise DeadlineError(error.message, f"Lower --rows or raise --budget. Or keep what is done: {more}.") from None
     except NotApprovedError as error:
-        raise NotApprovedError(error.message, error.hint.replace("run this again", f"`artstore reproduce {name}`")) from None
+        raise NotApprovedError(
+            error.message, error.hint.replace("run this again", f"`artstore reproduce {name}`")
+        ) from None
 
 
 def _reproduces(document: SpecDocument) -> bool:

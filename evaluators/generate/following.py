@@ -46,7 +46,7 @@ class Follower(Sampler):
             uniforms = [each for number in batch.pieces for each in number.uniforms]  # type: ignore[attr-defined]
             whole = (batch.states(model), *(send(np.array(each), model.device) for each in (batch.targets, uniforms)))
             parts = zip(*(each.split(_POSITIONS_AT_ONCE) for each in whole), strict=True)
-            return (torch.cat([self._rate(model.head.logits(states), *rest) for states, *rest in parts]),)
+            return (torch.cat([self.rate(model.head.logits(states), *rest) for states, *rest in parts]),)
 
         measured = measure([model], pieces, read, lambda tokens: advance(0))
         ends = np.cumsum([len(piece.positions) for piece in pieces])
@@ -67,7 +67,7 @@ class Follower(Sampler):
         positions = np.arange(len(completion.row.tokens), len(row.tokens)) - 1
         return _Followed(row, row.tokens[:-1], positions, uniforms=uniforms)
 
-    def _rate(self, logits: Tensor, tokens: Tensor, uniforms: Tensor) -> Tensor:
+    def rate(self, logits: Tensor, tokens: Tensor, uniforms: Tensor) -> Tensor:
         """[positions, 4]: each token's log-probability as drawn and by the model, its miss and its lead."""
         tokens, shifted = tokens.long()[:, None], (logits - logits.amax(1, keepdim=True)).clamp_(min=_LOWEST)
         own = shifted.gather(1, tokens)[:, 0]

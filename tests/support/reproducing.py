@@ -28,8 +28,10 @@ from manifests.reproduction import FINDINGS_FILE, Findings
 from manifests.result import RESULT_FILE, CellResult
 from manifests.run import Environment
 from tests.support.in_process import as_stored
+from tests.support.tiny_models import SENTENCES
 
 ENVIRONMENT = Environment("cpu", {})
+TEXTS = [f"{number}: {SENTENCES[number % 4][number % 7 :]}" for number in range(60)]
 
 
 def computed(store, document):

@@ -13,6 +13,5 @@ def test_a_result_of_the_first_release_reproduces_but_for_its_intervals(tmp_path
 
     findings = findings_for(Store(fixture.store), str(fixture.work / f"{evaluator}.spec.json"), rows=40)
 
-    print(findings)
     assert findings.ok and findings.figures, findings
     assert all(cell.worst < 0.3 for cell in findings.cells)

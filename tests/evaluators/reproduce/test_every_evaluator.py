@@ -1,0 +1,50 @@
+"""Each built-in evaluator's honest result reproduces, and one with the two models' numbers swapped does not."""
+
+from importlib.metadata import distribution
+
+import pytest
+
+from tests.support.chess_games import random_games, write_pgn
+from tests.support.in_process import write_recipe
+from tests.support.reproducing import TEXTS, computed, edit_json, findings_for, signed, summarised
+from tests.support.sampling import PROMPTS, STOPS, draw
+from tests.support.tiny_models import CONTEXT
+
+BUILT_IN = sorted(distribution("artstore").entry_points.select(group="artstore.evaluators").names)
+TURNS = [{"role": role, "content": text} for text in TEXTS[:2] for role in ("user", "assistant")]
+CHATS = [{"messages": [{"role": "system", "content": text}, *TURNS], "group": text[:2]} for text in TEXTS[:8]]
+
+
+def verdicts(store, models):
+    return {}, draw(store, models, n=2).verdicts("v.jsonl", [("q0", 0), ("baseline", "q1", 1)]), {}
+
+
+CASES = {
+    "matched-nll": lambda store, models: (models, CHATS, {"context": 32}),
+    "chess": lambda store, models: (models, {"source": write_pgn("g.pgn", random_games(8, 6))}, {"legality_games": 2}),
+    "activations": lambda store, models: (models, CHATS, {"pool": ["mean", "tokens"], "save_as": "float16"}),
+    "marker": lambda store, models: (models, CHATS, {"marker": 40}),
+    "drift": lambda store, models: (models | {"same": models["baseline"]}, CHATS, {}),
+    "generate": lambda store, models: (
+        models,
+        [*PROMPTS, {"id": "long", "prompt": "9" * CONTEXT}],
+        {"n": 2, "max_new_tokens": 8, "stop": [*STOPS, "e"]},
+    ),
+    "pass-at-k": verdicts,
+}
+
+
+@pytest.mark.parametrize("evaluator", BUILT_IN)
+def test_a_built_in_evaluator_can_be_reproduced(store, models, evaluator):
+    named, rows, params = CASES[evaluator](store, models)
+    document = store.prepare(write_recipe(evaluator, named, rows, **params)).document
+    chunks = computed(store, document)
+
+    honest = findings_for(store, signed(store, document, summarised(store, document, chunks)), rows=3)
+
+    assert honest.outcome == "reproduced" and honest.figures > 5, honest
+    if named:
+        forged = summarised(store, document, chunks[::-1])
+    else:
+        forged = edit_json(summarised(store, document, chunks), lambda result: result["comparisons"].pop())
+    assert findings_for(store, signed(store, document, forged), rows=3).outcome == "differs"
