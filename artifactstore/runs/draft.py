@@ -110,7 +110,6 @@ def result_of(
     digest: Digest, spec: Spec, environment: Environment, cells: Sequence[CellResult], summary: Summary
 ) -> Result:
     """Without its caveats."""
-    dropped = sum(cell.status == "dropped" for cell in cells)
     return Result(
         spec=digest,
         evaluator=spec.evaluator.name,
@@ -118,13 +117,19 @@ def result_of(
         interval_method=summary.interval_method,
         cells=tuple(cells),
         comparisons=tuple(summary.comparisons),
-        gate=tuple(judge(spec, summary.comparisons, dropped)),
-        notes=tuple(summary.notes),
+        gate=tuple(judge(spec, cells, summary.comparisons)),
+        notes=(*summary.notes, *_not_broken_down(spec, summary)),
         views=tuple(summary.views),
         rankings=tuple(summary.rankings),
         steps={model.name: model.step for model in spec.models if model.step is not None},
         contains_inputs=summary.contains_inputs,
+        breakdowns=tuple(summary.breakdowns),
     )
+
+
+def _not_broken_down(spec: Spec, summary: Summary) -> list[str]:
+    lacking = {each.name for each in spec.slices if each.by} - {each.slice for each in summary.breakdowns}
+    return [f"The evaluator gave no breakdown of {name}." for name in sorted(lacking)]
 
 
 def _with_caveats(approved: ApprovedSpec, result: Result, of_summary: Sequence[str]) -> Result:

@@ -184,7 +184,7 @@ def _by_another_method(values: list[_Value], claimed: Result, found: Result) -> 
     method = f"the method `{claimed.interval_method:.60}`" if claimed.interval_method else "an earlier method"
     yield f"the intervals and the verdicts{' and the gate' * bool(found.gate)}, which are by {method}"
     for check in found.gate:
-        yield f"by today's method, the gate {check.rule} = {check.limit:g} is {'met' if check.met else 'NOT MET'}: {check.reason}"
+        yield f"by today's method, the gate {check.label} is {'met' if check.met else 'NOT MET'}: {check.reason}"
     for each in found.comparisons:
         ends = f" ({each.metric} {' to '.join(map(number, each.headline.ci95))})" if each.headline.ci95 else ""
         yield f"by today's method, on {each.slice}: {each.verdict.removesuffix('.')}{ends}"
