@@ -58,7 +58,6 @@ InMemory: TypeAlias = Any  # a model, a tokenizer or rows, of libraries that are
 
 DEFAULT_RECIPE = "artstore.toml"
 DEFAULT_EXPIRY = "7d"
-DEFAULT_ROWS = 100
 
 
 class _Folder:
@@ -615,7 +614,7 @@ class Store:
         self,
         spec: SpecRef,
         *,
-        rows: int | None = DEFAULT_ROWS,
+        rows: int | Literal["all"] | None = None,
         allow_loader: str | Sequence[str] = (),
         budget: str = "1h",
         gpus: int = 1,
@@ -623,18 +622,20 @@ class Store:
         confirm: Callable[[Review], None] | None = None,
         key: Key = None,
     ) -> Reproduction:
-        """Compute `rows` of each of a result's cells again, or with None all, and sign what is found. Look at `.ok`.
+        """Compute some `rows` of each of a result's cells again, and sign what is found. Look at `.ok`.
 
         It asks as `compare` does. A loader from another store runs only if `allow_loader` has the hash of its source.
         """
         from artifactstore.recipes.prepare import PreparedSpec
-        from artifactstore.reproduce.own_spec import Request, going_on_with, sign_findings, spec_to_run
+        from artifactstore.reproduce.own_spec import Request
+        from artifactstore.reproduce.rounds import reproduce
+
+        def run(own: SpecDocument) -> SealedResult:
+            return self._approve_and_eval(PreparedSpec(own, None, None), yes=yes, confirm=confirm, key=key)
 
         allowed = [allow_loader] if isinstance(allow_loader, str) else allow_loader
-        own = spec_to_run(self._volume, _ref(spec), Request(rows, allowed, budget, gpus))
-        with going_on_with(own):
-            run = self._approve_and_eval(PreparedSpec(own, None, None), yes=yes, confirm=confirm, key=key)
-        return sign_findings(self._volume, run, self.keys.own(key))
+        request = Request(rows, allowed, parse_duration(budget), gpus)
+        return reproduce(self._volume, _ref(spec), request, run, self.keys.own(key))
 
     def report(
         self,

@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +22,13 @@ Floats = npt.NDArray[np.float64]
 
 ROW_FACTOR = 10  # times the noise, whose tails are heavy
 MEAN_FACTOR = 5  # standard errors
-BIAS = 0.1  # of the noise, by which other kernels may lean one way
+BIAS = 0.03  # of the noise, by which other kernels may lean one way
+BIAS_OF_VECTORS = 0.5  # since noise in a fresh vector makes every other look shorter along it
+SHIFT_TO_SEE = 0.0065  # the tolerance for a mean at which a shift of 1% is all but sure to show
 MISS_FACTOR = 4  # times the noise, for one choice
 MEAN_MISS = 0.1  # of the noise; most choices are not close, and miss by nothing
 
+_SPREAD_ROWS = 30
 _TAIL = 1e-4  # at which a tolerance is widened for a noise that was measured on few rows
 
 
@@ -68,6 +71,7 @@ class Agreement:
     in_mean: float = 0.0
     shift: float | None = None  # of the mean, and its tolerance, both relative
     tolerated_shift: float | None = None
+    growth: float = 0.0  # how many times the rows would bring that tolerance down to `SHIFT_TO_SEE`, if any would
     complaint: str = ""  # for a mismatch, in place of the column's name
 
     @property
@@ -103,10 +107,18 @@ def within_noise(
     allowed = ROW_FACTOR * np.maximum(noise * np.sqrt(np.maximum(terms / terms.mean(), 1)), noises.max(axis=0))
     by_line[known] = distances / (allowed if ours.is_real else np.maximum(allowed, 1))
     size = float(ours.lengths.mean())
-    tolerated = noise * (MEAN_FACTOR / math.sqrt(len(distances)) + BIAS) + 2 * precision.least_noise * size
-    shift = float(leanings.mean())
-    relative = (shift / size, tolerated / size) if ours.is_real and size and math.isfinite(shift) else (None, None)
-    return Agreement(column, _or_infinite(by_line), float(_or_infinite(abs(shift) / tolerated)), *relative)
+    bias = noise * (BIAS_OF_VECTORS if ours.is_list else BIAS) + 2 * precision.least_noise * size
+    with np.errstate(all="ignore"):
+        shift = float(leanings.mean())
+        # Two runs on like devices differ by less than the noise, and then a smaller shift shows.
+        spread = measured_noise(leanings - shift) if ours.is_real and len(leanings) >= _SPREAD_ROWS else noise
+    chance = MEAN_FACTOR * min(noise, spread) / math.sqrt(len(leanings))
+    found = Agreement(column, _or_infinite(by_line), float(_or_infinite(abs(shift) / (chance + bias))))
+    if not (ours.is_real and size and math.isfinite(shift)):
+        return found
+    room = SHIFT_TO_SEE * size - bias
+    growth = (chance / room) ** 2 if room > 0 else 0.0
+    return replace(found, shift=shift / size, tolerated_shift=(chance + bias) / size, growth=growth)
 
 
 def misses_within_noise(

@@ -26,6 +26,7 @@ class SampledCell(msgspec.Struct, frozen=True):
     column: str | None = None  # the first that holds real numbers
     shift: float | None = None  # of the result's mean of that column from the fresh one, relative
     tolerated_shift: float | None = None
+    rows_wanted: int = 0  # for a shift of 1% to show, where the draw is too small for that
 
     @property
     def share_caught(self) -> float:

@@ -5,7 +5,6 @@ from functools import partial
 
 import click
 
-from artifactstore.api import DEFAULT_ROWS
 from artifactstore.cli.app import POSITIVE, App, complete_ref, pass_app
 from artifactstore.cli.render import paragraph, table
 from artifactstore.cli.run import review_and_ask
@@ -16,7 +15,7 @@ from manifests.reproduction import CONFIDENCE, Findings, SampledCell
 
 @click.command("reproduce")
 @click.argument("spec", shell_complete=complete_ref)
-@click.option("--rows", **POSITIVE, help=f"Rows to draw for each model and slice [default: {DEFAULT_ROWS}].")
+@click.option("--rows", **POSITIVE, help="Rows to draw for each model and slice [default: 100, more if noisy].")
 @click.option("--all", "every_row", is_flag=True, help="Compute every row.")
 @click.option("--allow-loader", multiple=True, metavar="SHA256", help="Run the author's loader with this hash.")
 @click.option("--budget", default="1h", show_default=True, help="The most device time to spend.")
@@ -45,7 +44,7 @@ def reproduce_command(
         raise click.UsageError("Give --rows or --all, not both")
     found = app.store.reproduce(
         spec,
-        rows=None if every_row else rows or DEFAULT_ROWS,
+        rows="all" if every_row else rows,
         allow_loader=allow_loader,
         budget=budget,
         gpus=gpus,
@@ -89,6 +88,8 @@ def _what_it_shows(findings: Findings) -> Iterator[str]:
             f"Had {max(shares):.1%} or more of a model's rows on a slice been altered beyond the noise, this would "
             f"have caught it at least {CONFIDENCE:.0%} of the time. Fewer can pass unseen; --all rules that out."
         )
+    if wanted := max(cell.rows_wanted for cell in findings.cells):
+        yield f"The noise is too large for a shift of 1% to be sure to show. That takes --rows {wanted}."
     yield (
         "It cannot rule out a shift within what is tolerated, or a slice or a run that was picked for its outcome. "
         "The result's charts and notes are not checked."

@@ -1,67 +1,64 @@
-"""The spec with which a reader reproduces a result, and the statement that they sign once it has run.
+"""The spec with which a reader reproduces a result.
 
 Of the author's spec it takes the weights, the slices and the parameters. The evaluator is the installed one, the tokens
 are made here, the limits are the reader's, and the seed is new, so no chunk is ever reused.
 """
 
 import secrets
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from artifactstore.approval.keys import SigningKey
-from artifactstore.approval.signing import sign
-from artifactstore.approval.trust import Trust
 from artifactstore.models.recipe import require_model_name
 from artifactstore.plugin import Plan
 from artifactstore.recipes.prepare import is_slice_name
 from artifactstore.recipes.recipe import LimitsRecipe
 from artifactstore.reproduce.own_copies import require_inputs
-from artifactstore.results.find import SealedResult, locate_result, read_result
+from artifactstore.results.find import locate_result, read_result
 from artifactstore.results.pulled import approval_behind, read_provenance
-from artifactstore.results.reproductions import Reproduction, SignedReproduction
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
 from artifactstore.specs.history import marks, record_without_file
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.registry import entry_point, load_evaluator
-from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.refs import identify
-from artifactstore.store.specs import SpecPaths, is_spec, load_spec
+from artifactstore.store.specs import is_spec, load_spec
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, parse_duration
-from manifests.attestation import REPRODUCTION_TYPE, Reproduced, Resource
-from manifests.codec import decode, encode, fingerprint
+from manifests.codec import encode, fingerprint
 from manifests.digest import PREFIX, Digest, digest_of, short, to_hex
-from manifests.errors import BadInputError, DeadlineError, IntegrityError, NotApprovedError
-from manifests.reproduction import FINDINGS_FILE, REPRODUCE, Findings
+from manifests.errors import BadInputError, IntegrityError, NotApprovedError
+from manifests.reproduction import REPRODUCE
 from manifests.spec import EvaluatorSource, Limits, Slice, Spec, SpecDocument
+
+USUAL_ROWS = 100
 
 
 @dataclass(frozen=True)
 class Request:
-    rows: int | None  # from each cell; None is all
-    allowed_loaders: Collection[str]
-    budget: str
-    gpus: int
+    rows: int | Literal["all"] | None  # from each cell
+    allowed_loaders: Collection[str] = ()
+    budget: float = 3600
+    gpus: int = 1
+
+    def __post_init__(self) -> None:
+        numbers = [self.gpus, *([] if self.rows in ("all", None) else [self.rows])]
+        if not all(type(each) is int and 0 < each < 2**53 for each in numbers):
+            raise BadInputError("`rows` and `gpus` are whole numbers from 1", hint='For every row, give rows="all".')
 
     @property
     def limits(self) -> Limits:
-        written = msgspec.structs.asdict(LimitsRecipe(budget=self.budget, gpus=self.gpus))
-        seconds = {key: parse_duration(written[key]) for key in ("budget", "stall")}
-        return msgspec.convert(written | seconds, Limits)
+        usual = LimitsRecipe()
+        return Limits(self.budget, usual.attempts, usual.device, self.gpus, 0, parse_duration(usual.stall))
 
 
 def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
     """A new one for the result that `ref` means, unless it names such a spec of this store's, to go on with."""
-    if request.gpus < 1 or (request.rows is not None and request.rows < 1):
-        raise BadInputError("`rows` and `gpus` must be at least 1", hint="For every row, give `rows=None`.")
-    limits, digest = request.limits, identify(store, ref)
+    digest = identify(store, ref)
     if is_spec(store, digest) and marks(store, digest) and _reproduces(own := load_spec(store, digest)):
         return own
     original, result = _signed_result(store, ref)
@@ -74,31 +71,18 @@ def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
         asked = {
             "evaluator": original.spec.evaluator.name,
             "result": result,
-            "rows": request.rows,
+            "rows": None if request.rows == "all" else request.rows or USUAL_ROWS,
             "seed": secrets.token_hex(16),
             "params": original.spec.params,
             "spec": original.data.decode(),
             "same_source": same_source,
         }
         plan = _plan(store, original.spec, result, asked)
-        document = SpecDocument.from_canonical(encode(_own_spec(original, plan, source, limits)), "The new spec")
+        document = SpecDocument.from_canonical(
+            encode(_own_spec(original, plan, source, request.limits)), "The new spec"
+        )
         record_without_file(store, document, f"(reproduces {short(result)})")
     return document
-
-
-@contextmanager
-def going_on_with(own: SpecDocument) -> Iterator[None]:
-    """The same command again would draw other rows, and there is no recipe to change."""
-    name = short(own.digest)
-    try:
-        yield
-    except DeadlineError as error:
-        more = f"`artstore approve {name} --again` and `artstore reproduce {name}`"
-        raise DeadlineError(error.message, f"Lower --rows or raise --budget. Or keep what is done: {more}.") from None
-    except NotApprovedError as error:
-        raise NotApprovedError(
-            error.message, error.hint.replace("run this again", f"`artstore reproduce {name}`")
-        ) from None
 
 
 def _reproduces(document: SpecDocument) -> bool:
@@ -193,17 +177,3 @@ def _own_spec(original: SpecDocument, plan: Plan, source: EvaluatorSource, limit
         cell_keys=tuple(fingerprint([params["seed"], number]) for number in range(len(plan.cells))),
         title=f"Reproduces result {short(params['result'])} of spec {short(original.digest)} ({theirs.evaluator.name})",
     )
-
-
-def sign_findings(store: Volume, run: SealedResult, key: SigningKey) -> Reproduction:
-    """The statement holds the time of the run, so signing it again gives the same."""
-    with run.artifact.open(FINDINGS_FILE) as file:
-        findings = decode(file.read(), Findings, FINDINGS_FILE)
-    own, located = run.result.spec, locate_result(store, findings.result)
-    finished = read_provenance(store, own, SpecPaths(own).seal).provenance.run_details.metadata.finished_on
-    facts = Reproduced(key.public.openssh, findings, own, finished, run.result.environment, version("artstore"))
-    signed = SignedReproduction.verify(sign(key, REPRODUCTION_TYPE, [Resource.of("result", findings.result)], facts))
-    with store.writing():
-        records.create(store, signed.path, signed.envelope)
-    runner = read_provenance(store, located.spec, located.path).runner
-    return signed.as_shown(lambda signer: Trust(store).trusts(signer, "runner"), runner)

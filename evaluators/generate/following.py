@@ -7,6 +7,7 @@ each sample as it stands, in one pass. A token's miss is the least by which the 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -43,8 +44,9 @@ class Follower(Sampler):
         pieces = [self._replayed(each, next(unread[each.row.row], ())) for each in completions]
 
         def read(batch: Batch) -> tuple[Tensor, ...]:
-            uniforms = [each for number in batch.pieces for each in number.uniforms]  # type: ignore[attr-defined]
-            whole = (batch.states(model), *(send(np.array(each), model.device) for each in (batch.targets, uniforms)))
+            states = batch.states(model)
+            uniforms = [each for piece in cast("list[_Followed]", batch.pieces) for each in piece.uniforms]
+            whole = (states, send(batch.targets, states.device), torch.from_numpy(np.array(uniforms)).to(states.device))
             parts = zip(*(each.split(_POSITIONS_AT_ONCE) for each in whole), strict=True)
             return (torch.cat([self.rate(model.head.logits(states), *rest) for states, *rest in parts]),)
 
@@ -76,26 +78,39 @@ class Follower(Sampler):
         leads = own - shifted.scatter(1, tokens, _LOWEST).amax(1)
         misses = torch.zeros_like(own)
         missed = torch.nonzero(self.draw(logits, uniforms.tolist())[:, 0] != tokens[:, 0])[:, 0]
-        for slack in _SLACKS:
-            if len(missed):
-                missed = missed[~self._could_draw(shifted[missed], tokens[missed], uniforms[missed], slack)]
-                misses[missed] = slack
+        if self.temperature == 0:
+            misses[missed] = -own[missed] / 2
+        elif len(missed):
+            misses[missed] = self._misses(tempered(shifted[missed], self.temperature), tokens[missed], uniforms[missed])
         return torch.stack([drawn, by_model, misses, leads], dim=1).double()
 
-    def _could_draw(self, shifted: Tensor, tokens: Tensor, uniforms: Tensor, slack: float) -> Tensor:
+    def _misses(self, weights: Tensor, tokens: Tensor, uniforms: Tensor) -> Tensor:
+        if self.top_p == 1:  # then the tokens on either side move as one
+            before, after = (side.sum(1) for side in _sides(weights, tokens))
+            weights, tokens = torch.stack([before, weights.gather(1, tokens)[:, 0], after], 1), torch.ones_like(tokens)
+        misses, left = weights.new_zeros(len(tokens)), torch.arange(len(tokens), device=tokens.device)
+        for slack in _SLACKS:
+            if len(left):
+                left = left[~self._could_draw(weights[left], tokens[left], uniforms[left], slack)]
+                misses[left] = slack
+        return misses
+
+    def _could_draw(self, weights: Tensor, tokens: Tensor, uniforms: Tensor, slack: float) -> Tensor:
         """Whether each token might be drawn if every logit may move by `slack`."""
-        if self.temperature == 0:
-            return shifted.gather(1, tokens)[:, 0] >= -2 * slack
         ratio = math.exp(min(2 * slack / self.temperature, 50))  # by which any two weights may part
-        weights = tempered(shifted, self.temperature)
         sure, possible = _nucleus_bounds(weights, self.top_p, ratio) if self.top_p < 1 else (weights, weights)
-        columns = torch.arange(weights.shape[1], device=weights.device)
-        before, after = columns < tokens, columns > tokens
-        least_before, least_after = ((sure * side).sum(1).double() for side in (before, after))
-        most_up_to, most_from = ((possible * ~side).sum(1).double() * ratio for side in (after, before))
+        own = possible.gather(1, tokens)[:, 0].double()
+        least_before, least_after = (side.sum(1).double() for side in _sides(sure, tokens))
+        most_up_to, most_from = ((side.sum(1) + own) * ratio for side in _sides(possible, tokens))
         starts_in_time = least_before <= uniforms * (least_before + most_from)
         ends_in_time = most_up_to >= uniforms * (most_up_to + least_after)
-        return starts_in_time & ends_in_time & (possible.gather(1, tokens)[:, 0] > 0)
+        return starts_in_time & ends_in_time & (own > 0)
+
+
+def _sides(weights: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of the tokens before each, and of those after it."""
+    columns = torch.arange(weights.shape[1], device=weights.device)
+    return weights * (columns < tokens), weights * (columns > tokens)
 
 
 def _nucleus_bounds(weights: Tensor, top_p: float, ratio: float) -> tuple[Tensor, Tensor]:

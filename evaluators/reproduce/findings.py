@@ -4,6 +4,7 @@ Whatever cannot be recomputed is "not checked". That is no mismatch, but where i
 figures, the result does not count as reproduced either.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -105,7 +106,8 @@ class _CellCheck:
         sampled = SampledCell(cell.model, cell.slice, rows, drawn, chosen, worst if np.isfinite(worst) else None)
         if lead := next((each for each in agreements if each.shift is not None), None):
             shifts = {"column": lead.column, "shift": lead.shift, "tolerated_shift": lead.tolerated_shift}
-            sampled = msgspec.structs.replace(sampled, **shifts)
+            wanted = min(math.ceil(drawn * lead.growth), rows) if lead.growth > 1 and drawn < rows else 0
+            sampled = msgspec.structs.replace(sampled, **shifts, rows_wanted=wanted)
         return sampled
 
     def _tokens(self, cell: Cell) -> pa.Table:

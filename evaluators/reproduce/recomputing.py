@@ -57,7 +57,7 @@ class Original:
 
     def precision(self, models: Iterable[Weights]) -> Precision:
         """The coarsest among a cell's models."""
-        dtypes = [getattr(each, "dtype", None) or self.asked.params.get("dtype", "float32") for each in models]
+        dtypes = [each.dtype or self.asked.params.get("dtype", "float32") for each in models]
         return max((PRECISIONS.get(str(each), COARSE) for each in dtypes), default=PRECISIONS["float32"])
 
 

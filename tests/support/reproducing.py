@@ -49,16 +49,17 @@ def computed(store, document):
 
 
 def summarised(store, document, chunks):
-    """A folder with the files of the result that these chunks give."""
+    """A folder with the files of the result that these chunks give. A cell that has none is dropped."""
     spec, module = document.spec, load_evaluator(document.spec.evaluator.name)
     folder, slices = Path(tempfile.mkdtemp(dir=".")), {each.name: each.artifact for each in spec.slices}
-    cells = [FinishedCell(cell, tables.__iter__) for cell, tables in zip(spec.cells, chunks, strict=True)]
+    cells = [FinishedCell(cell, tables.__iter__) for cell, tables in zip(spec.cells, chunks, strict=True) if tables]
     with InputFiles(store._volume) as inputs:
         finished = Finished(spec, cells, folder, lambda name: read_rows(store.resolve(slices[name])), inputs.folder)
         summary = module.summarise(finished, msgspec.convert(spec.params, module.Params))
+    metrics = dict(zip((each.cell.label for each in cells), summary.metrics, strict=True))
     figures = [
-        CellResult(cell.model, cell.slice, "complete", dict(metrics), cell.chunks, 0)
-        for cell, metrics in zip(spec.cells, summary.metrics, strict=True)
+        CellResult(cell.model, cell.slice, "complete" if tables else "dropped", metrics.get(cell.label, {}), 1, 0)
+        for cell, tables in zip(spec.cells, chunks, strict=True)
     ]
     result = result_of(document.digest, spec, ENVIRONMENT, figures, summary)
     (folder / RESULT_FILE).write_bytes(msgspec.json.encode(result.to_json()))
@@ -83,8 +84,8 @@ def signed(store, document, folder):
     return result
 
 
-def findings_for(store, result, rows=None, allow_loader=()):
-    own = spec_to_run(store._volume, result, Request(rows, allow_loader, "1h", 1))
+def findings_for(store, result, rows="all"):
+    own = spec_to_run(store._volume, result, Request(rows))
     folder = summarised(store, own, computed(store, own))
     return msgspec.json.decode((folder / FINDINGS_FILE).read_bytes(), type=Findings)
 

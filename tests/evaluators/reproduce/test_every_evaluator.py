@@ -11,7 +11,7 @@ from tests.support.sampling import PROMPTS, STOPS, draw
 from tests.support.tiny_models import CONTEXT
 
 BUILT_IN = sorted(distribution("artstore").entry_points.select(group="artstore.evaluators").names)
-TURNS = [{"role": role, "content": text} for text in TEXTS[:2] for role in ("user", "assistant")]
+TURNS = [{"role": role, "content": text} for text in ("one", "two") for role in ("user", "assistant")]
 CHATS = [{"messages": [{"role": "system", "content": text}, *TURNS], "group": text[:2]} for text in TEXTS[:8]]
 
 

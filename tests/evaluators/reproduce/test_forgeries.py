@@ -183,13 +183,7 @@ def test_a_column_that_an_earlier_version_lacked_is_named_and_the_rest_is_checke
 
 
 def test_a_cell_that_is_called_dropped_is_named(run):
-    whole = run.document
-    run.restate(cells=whole.spec.cells[:1], cell_keys=whole.spec.cell_keys[:1])
-    folder, run.document = run.folder(run.chunks[:1]), whole
-    dropped = {"model": "candidate", "slice": "s", "status": "dropped", "metrics": {}, "chunks": 1, "reused_chunks": 0}
-    edit_json(folder, lambda result: result.update(spec=whole.digest, cells=[*result["cells"], dropped]))
-
-    findings = run.findings(folder)
+    findings = run.findings(run.folder([run.chunks[0], []]))
 
     assert findings.outcome == "reproduced in part" and "candidate on s" in findings.not_checked[0]
 
