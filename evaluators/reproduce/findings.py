@@ -31,7 +31,7 @@ from manifests.spec import Cell
 
 def summarise_findings(finished: Finished, params: Params) -> Summary:
     original, remarks = Original(params), Remarks()
-    folder = finished.input(params.result)
+    folder = finished.files(params.result)
     result = decode((folder / RESULT_FILE).read_bytes(), Result, "The result")
     wholes = {(cell.models, cell.slice): cell for cell in params.cells}
     checks = [
@@ -66,7 +66,7 @@ def summarise_findings(finished: Finished, params: Params) -> Summary:
 class _CellCheck:
     def __init__(self, original: Original, finished: Finished, own: FinishedCell, whole: Cell, remarks: Remarks):
         self._original, self._own, self.whole, self._remarks = original, own, whole, remarks
-        self._input, self._folder = finished.input, finished.input(original.asked.result)
+        self._files, self._folder = finished.files, finished.files(original.asked.result)
         first = one_pass_of(next(own.outputs()), 0).slice(0, 1)
         self._like = first.select([name for name in first.column_names if not name.startswith("_")])
         self.is_readable = True
@@ -111,7 +111,7 @@ class _CellCheck:
         return sampled
 
     def _tokens(self, cell: Cell) -> pa.Table:
-        return map_table(self._input(cell.tokens.artifact) / TABLE_FILE)
+        return map_table(self._files(cell.tokens.artifact) / TABLE_FILE)
 
     def _compare(self, tokens: pa.Table) -> tuple[list[Agreement], Sequence[int]]:
         """How each column agrees, and the number of each line's row."""
