@@ -90,16 +90,27 @@ def holds_numbers(kind: pa.DataType) -> bool:
 
 
 def within_noise(
-    column: str, claimed: pa.Table, fresh: pa.Table, moved: Sequence[pa.Table], precision: Precision
+    column: str,
+    claimed: pa.Table,
+    fresh: pa.Table,
+    moved: Sequence[pa.Table],
+    precision: Precision,
+    *,
+    flips: bool = False,
 ) -> Agreement:
-    """For a column of numbers, or of lists of them, which count as vectors. `moved` were `rounded_otherwise`."""
+    """For a column of numbers, or of lists of them, which count as vectors. `moved` were `rounded_otherwise`.
+
+    Whole numbers move in steps, as a count of right tokens does at a tie. With `flips`, so may real ones.
+    """
     ours, theirs = _Column(fresh[column]), _Column(claimed[column])
+    ours.is_real &= not flips
     known = ours.sizes > 0
     by_line = np.where(theirs.sizes == ours.sizes, 0.0, np.inf)
     if by_line.any() or not known.any():
         return Agreement(column, by_line)
     distances, leanings = ours.offsets_to(theirs)
-    noises = np.array([ours.offsets_to(_Column(each[column]))[0] for each in moved or [fresh]])
+    alike = [other for each in moved if np.array_equal((other := _Column(each[column])).sizes, ours.sizes)]
+    noises = np.array([ours.offsets_to(other)[0] for other in alike or [ours]])
     # A sum over more tokens gathers more noise.
     terms = ours.sizes if ours.is_list or "targets" not in fresh.column_names else fresh["targets"].to_numpy()[known]
     terms = np.maximum(terms[known] if len(terms) > len(distances) else terms, 1)
@@ -174,9 +185,9 @@ class _Column:
             return np.sqrt(self._sums(np.square(offsets))), along
 
     def least_noise(self, precision: Precision, terms: npt.NDArray[np.int64]) -> float:
-        if not self.is_real:
-            return math.sqrt(precision.unseen_flips / len(terms))
         size = float(np.sqrt(np.square(self.lengths).mean()))
+        if not self.is_real:
+            return max(math.sqrt(precision.unseen_flips / len(terms)), precision.least_noise * size)
         # A number near zero, such as a log-ratio, is a difference of larger ones and rounds as they do.
         unit = 1e-3 if self.is_list else math.sqrt(terms.mean())
         return max(precision.least_noise * (size + unit), self._stored_step * size / 4)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from artifactstore.plugin import Chunk, Evaluator, Inputs, Plan
+from artifactstore.plugin import Chunk, Evaluator, Finished, Inputs, Plan, Summary
 from artifactstore.token_table import TokenRow
 from evaluators.facts import LABELS
 from evaluators.noise import Agreement, Precision, exactly, holds_numbers, within_noise
@@ -22,6 +23,10 @@ from manifests.spec import Cell
 
 # What reading a file raises when it is not as the evaluator writes it.
 UNREADABLE_FILE = (pa.ArrowException, FileNotFoundError, IsADirectoryError, LookupError, TypeError, ValueError)
+
+
+class NotCheckedError(Exception):
+    """The result lacks what its figures need. The message is signed and shared, so it quotes no row."""
 
 
 class Reproduction:
@@ -49,7 +54,7 @@ class Reproduction:
         return evaluator.compute(chunk, params)
 
     def stored(self, folder: Path, cell: Cell, like: pa.Table) -> Iterator[pa.Table]:
-        """The cell's chunks according to the result, cut in any way. `like` is a fresh one, with the facts."""
+        """The cell's chunks according to the result, cut in any way. `like` is a fresh line, with its facts."""
         table = stored_rows(folder, cell)
         held = [name for name in like.column_names if name in table.column_names]
         yield table.select(held).replace_schema_metadata(like.schema.metadata)
@@ -57,6 +62,10 @@ class Reproduction:
     def lines(self, table: pa.Table) -> pa.Table:
         """Stored or fresh chunks as they are compared. Each line has its `row`, or else its `id`."""
         return join_turns(table, self.largest) if "row" in table.column_names else table
+
+    def fresh_lines(self, finished: Finished, cell: Cell, passes: Sequence[pa.Table]) -> list[pa.Table]:
+        """The same for each pass over the drawn rows. It may add what the summary works out for a row."""
+        return list(map(self.lines, passes))
 
     def compare(
         self, claimed: pa.Table, fresh: pa.Table, moved: Sequence[pa.Table], precision: Precision
@@ -67,6 +76,17 @@ class Reproduction:
                 yield exactly(field.name, claimed[field.name], fresh[field.name])
             else:
                 yield within_noise(field.name, claimed, fresh, moved, precision)
+
+    def summarise(self, evaluator: Evaluator, finished: Finished, params: Any) -> Summary:
+        """Of what `stored` gave."""
+        return evaluator.summarise(finished, params)
+
+
+def with_total(table: pa.Table, column: str) -> pa.Table:
+    """With the sum of each of a column's lists, in whose mean a smaller shift shows than in the lists themselves."""
+    lists = table[column].combine_chunks()
+    totals = np.bincount(lists.value_parent_indices(), lists.flatten().to_numpy(zero_copy_only=False), len(table))
+    return table.add_column(0, f"sum of {column}", pa.array(totals, pa.float64(), mask=np.asarray(lists.is_null())))
 
 
 def stored_rows(folder: Path, cell: Cell) -> pa.Table:

@@ -8,40 +8,86 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
+import msgspec
+from msgspec.structs import replace
+
 from artifactstore.models.standard import Extras, Standardiser, find_adapter, find_checkpoint
+from artifactstore.recipes.prepare import is_slice_name
 from artifactstore.slices.build import bind_slice
 from artifactstore.slices.origin import names_other_files, recipe_again
+from artifactstore.slices.recipe import SliceRecipe
+from artifactstore.slices.stored import read_batches
 from artifactstore.sources import subset
+from artifactstore.specs.registry import load_evaluator
 from artifactstore.store.artifacts import Artifact, all_artifacts, find_artifact, load_artifact
 from artifactstore.store.blobs import blob_size
 from artifactstore.store.volume import Volume
 from artifactstore.text import listed, size
 from manifests.artifact import Entry
 from manifests.digest import Digest, short, to_hex
-from manifests.errors import BadInputError, about
+from manifests.errors import BadInputError, IntegrityError, about
 from manifests.slice_source import SliceSource
-from manifests.spec import Model, Spec
+from manifests.spec import Model, Slice, Spec
 
 _MOST_STEPS = 4  # from a reader's file to the artifact that a spec names
 _MOST_FILES = 6
+_DISTRUST = "Do not rely on the result."
+_ASK_FOR_INPUTS = "Or have the author push with --with-inputs, and pull again."
 
 
-def require_inputs(store: Volume, spec: Spec) -> None:
+def own_slices(store: Volume, spec: Spec) -> list[Slice]:
+    """The slices as this store has them, once all the inputs are here."""
+    _require_inputs(store, spec)
+    return [_recorded_again(store, spec, each) if each.task else _counted(store, each) for each in spec.slices]
+
+
+def _counted(store: Volume, theirs: Slice) -> Slice:
+    if sum(map(len, read_batches(load_artifact(store, theirs.artifact)))) != theirs.rows:
+        raise IntegrityError(f"Slice {theirs.name} does not have the rows that the spec says", _DISTRUST)
+    return Slice(theirs.name, theirs.artifact, theirs.rows)
+
+
+def _recorded_again(store: Volume, spec: Spec, theirs: Slice) -> Slice:
+    """The author's record of a task names files that would be run, so the installed lm-eval makes its own."""
+    task = theirs.task
+    assert task
+    with store.scratch() as folder:
+        for repo, digest in task.data.items():
+            if not all(map(is_slice_name, repo.split("/"))):
+                raise IntegrityError(f"Slice {theirs.name} names no dataset repo", _DISTRUST)
+            if len(task.data) > 1:
+                load_artifact(store, digest).get(folder / repo)
+        source = next(iter(task.data.values())) if len(task.data) == 1 else str(folder)
+        keys = {"source": source, "task": task.name, "shots": task.shots, "first": task.first, "chat": task.chat}
+        recipe, evaluator = msgspec.convert(keys, SliceRecipe), load_evaluator(spec.evaluator.name)
+        ours = bind_slice(store, theirs.name, recipe, folder, evaluator=evaluator)
+    may_differ = theirs.left_out or (ours.task and ours.task.version != task.version)
+    if ours.artifact != theirs.artifact and not may_differ:
+        raise IntegrityError(f"Slice {theirs.name} does not hold the documents of `{task.name}`", _DISTRUST)
+    if _absent(store, load_artifact(store, theirs.artifact)):
+        raise BadInputError(f"Here `{task.name}` gives other rows than slice {theirs.name} has", _ASK_FOR_INPUTS)
+    return replace(_counted(store, theirs), task=ours.task)
+
+
+def _require_inputs(store: Volume, spec: Spec) -> None:
     """Or name all that is missing."""
     missing: dict[Digest, list[str]] = {}
     for model in spec.models:
         for digest in model.weights.artifacts:
             if digest not in missing and not _weights_are_here(store, load_artifact(store, digest), model):
-                missing[digest] = list(_weights_lines(store, load_artifact(store, digest), model.name))
+                missing[digest] = list(_files_lines(store, load_artifact(store, digest), f"model {model.name}"))
     for each in spec.slices:
-        if not _slice_is_here(store, artifact := load_artifact(store, each.artifact), _MOST_STEPS):
+        for repo, digest in each.task.data.items() if each.task else ():
+            if _absent(store, artifact := load_artifact(store, digest)):
+                missing[digest] = list(_files_lines(store, artifact, f"dataset {repo}"))
+        if not each.task and not _slice_is_here(store, artifact := load_artifact(store, each.artifact), _MOST_STEPS):
             missing[each.artifact] = list(_slice_lines(store, artifact, each.name))
     if missing:
         raise BadInputError(
             "\n".join(
                 ["This store lacks inputs of the result:", *(line for each in missing.values() for line in each)]
             ),
-            hint="`artstore add` your own copy of each, or have the author push with --with-inputs and pull again.",
+            hint=f"`artstore add` your own copy of each. {_ASK_FOR_INPUTS}",
         )
 
 
@@ -84,8 +130,8 @@ def _standard_form(store: Volume, digest: Digest, model: Model, *, is_adapter: b
     return standardiser.checkpoint(find_checkpoint(store, digest, store.root), extras).artifact.digest
 
 
-def _weights_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
-    yield f"model {name} ({artifact.kind} {short(artifact.digest)}) needs:"
+def _files_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
+    yield f"{name} ({artifact.kind} {short(artifact.digest)}) needs:"
     absent = _absent(store, artifact)
     yield from map(_file_line, absent[:_MOST_FILES])
     if absent[_MOST_FILES:]:

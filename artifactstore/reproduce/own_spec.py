@@ -5,7 +5,7 @@ are made here, the limits are the reader's, and the seed is new, so no chunk is 
 """
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,7 +16,7 @@ from artifactstore.models.recipe import require_model_name
 from artifactstore.plugin import Plan
 from artifactstore.recipes.prepare import is_slice_name
 from artifactstore.recipes.recipe import LimitsRecipe
-from artifactstore.reproduce.own_copies import require_inputs
+from artifactstore.reproduce.own_copies import own_slices
 from artifactstore.results.find import locate_result, read_result
 from artifactstore.results.pulled import approval_behind, read_provenance
 from artifactstore.slices.table import SliceInputs
@@ -67,7 +67,7 @@ def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
         _require_allowed(original.spec, request.allowed_loaders)
     source, same_source = _installed_source(original.spec)
     with store.writing():
-        require_inputs(store, original.spec)
+        slices = own_slices(store, original.spec)
         asked = {
             "evaluator": original.spec.evaluator.name,
             "result": result,
@@ -77,9 +77,9 @@ def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
             "spec": original.data.decode(),
             "same_source": same_source,
         }
-        plan = _plan(store, original.spec, result, asked)
+        plan = _plan(store, original.spec, slices, result, asked)
         document = SpecDocument.from_canonical(
-            encode(_own_spec(original, plan, source, request.limits)), "The new spec"
+            encode(_own_spec(original, slices, plan, source, request.limits)), "The new spec"
         )
         record_without_file(store, document, f"(reproduces {short(result)})")
     return document
@@ -151,21 +151,23 @@ def _installed_source(spec: Spec) -> tuple[EvaluatorSource, bool]:
     return both, theirs.modules == spec.evaluator.modules
 
 
-def _plan(store: Volume, spec: Spec, result: Digest, asked: Mapping[str, object]) -> Plan:
+def _plan(store: Volume, spec: Spec, slices: Sequence[Slice], result: Digest, asked: Mapping[str, object]) -> Plan:
     evaluator = load_evaluator(REPRODUCE)
     with InputFiles(store, quick=True) as files:
-        inputs = SliceInputs(store, files.model_files(spec.models), spec.slices, files.folder(result))
+        inputs = SliceInputs(store, files.model_files(spec.models), slices, files.folder(result))
         return evaluator.plan(inputs, msgspec.convert(asked, evaluator.Params))
 
 
-def _own_spec(original: SpecDocument, plan: Plan, source: EvaluatorSource, limits: Limits) -> Spec:
+def _own_spec(
+    original: SpecDocument, slices: Sequence[Slice], plan: Plan, source: EvaluatorSource, limits: Limits
+) -> Spec:
     params, theirs = msgspec.to_builtins(plan.params), original.spec
     tables = [cell["tokens"]["artifact"] for cell in params["cells"]]
     return Spec(
         evaluator=source,
         baseline=theirs.baseline,
         models=tuple(replace(model, trained_on=()) for model in theirs.models),
-        slices=tuple(Slice(each.name, each.artifact, each.rows) for each in theirs.slices),
+        slices=tuple(slices),
         cells=tuple(plan.cells),
         params=params,
         limits=limits,

@@ -9,6 +9,7 @@ from evaluators.harness.responses import Params, respond
 from evaluators.harness.task_plan import plan_tasks
 from evaluators.harness.task_summary import summarise_tasks
 from evaluators.harness.tasks import record
+from evaluators.reproducible import Reproduction
 from manifests.rows import Row
 from manifests.spec import Task
 
@@ -41,3 +42,9 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 def summarise(finished: Finished, params: Params) -> Summary:
     return summarise_tasks(finished, params)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.harness.stored_responses import StoredResponses
+
+    return StoredResponses(params)

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,12 +30,18 @@ FOLDER = "lm-eval"  # of the result
 Columns = Mapping[str, Mapping[str, Mapping[str, Column]]]  # by slice, model and metric
 
 
-def summarise_tasks(finished: Finished, params: Params) -> Summary:
+def judged(finished: Finished, task: Task, cells: Sequence[FinishedCell]) -> list[Figures]:
+    data = {repo: finished.files(digest) for repo, digest in task.data.items()}
+    with tempfile.TemporaryDirectory(dir=finished.folder) as scratch:  # in the store, which clears up after a kill
+        return replay(task, data, finished.rows(cells[0].cell.slice), list(map(_responses, cells)), Path(scratch))
+
+
+def summarise_tasks(finished: Finished, params: Params, judge: Callable[..., list[Figures]] = judged) -> Summary:
     tasks = {each.name: each.task for each in finished.spec.slices if each.task}
     columns: dict[str, dict[str, dict[str, Column]]] = {}
     notes = []
     for name, cells in by_slice(finished).items():
-        figures = dict(zip((each.cell.models[0] for each in cells), _judged(finished, tasks[name], cells), strict=True))
+        figures = dict(zip((each.cell.models[0] for each in cells), judge(finished, tasks[name], cells), strict=True))
         columns[name] = {model: columns_of(each) for model, each in figures.items()}
         (finished.folder / FOLDER / name).mkdir(parents=True)
         for model, each in figures.items():
@@ -44,12 +50,6 @@ def summarise_tasks(finished: Finished, params: Params) -> Summary:
             notes.append(f"lm-eval has no figure for {name} as a whole, so it is the mean over all its documents.")
     summary = compare(finished, partial(_Tasks, columns=columns, with_texts=params.samples))
     return replace(summary, notes=[*summary.notes, *notes], contains_inputs=params.samples)
-
-
-def _judged(finished: Finished, task: Task, cells: Sequence[FinishedCell]) -> list[Figures]:
-    data = {repo: finished.files(digest) for repo, digest in task.data.items()}
-    with tempfile.TemporaryDirectory(dir=finished.folder) as scratch:  # in the store, which clears up after a kill
-        return replay(task, data, finished.rows(cells[0].cell.slice), list(map(_responses, cells)), Path(scratch))
 
 
 def _responses(finished: FinishedCell) -> Iterator[list[Any]]:
@@ -70,7 +70,7 @@ class _Tasks(Summariser[_TaskRows]):
         # rows.parquet has one schema, so it has a column for each metric of any slice.
         every = (each for models in columns.values() for own in models.values() for each in own.values())
         self._written = list(dict.fromkeys(each.name for each in every if each.is_sum))
-        self._kept = [*LABELS, "logprobs", *(["texts"] if with_texts else [])]
+        self._kept = [*LABELS, "logprobs", "is_greedy", *(["texts"] if with_texts else [])]
         self._views: list[AnyView] = []
         self._shown = 0
 

@@ -8,6 +8,7 @@ comes out today.
 import filecmp
 import math
 import tempfile
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,7 @@ from artifactstore.privacy import with_strings, without_paths
 from artifactstore.runs.draft import result_of
 from artifactstore.text import listed, number
 from evaluators.reproduce.recomputing import Original
-from evaluators.reproducible import UNREADABLE_FILE
+from evaluators.reproducible import UNREADABLE_FILE, NotCheckedError
 from manifests.errors import UNREADABLE, ArtstoreError
 from manifests.reproduction import Outcome
 from manifests.result import RESULT_FILE, Result
@@ -93,10 +94,14 @@ def check_figures(original: Original, finished: Finished, folder: Path, remarks:
     claimed = msgspec.json.decode(text, type=Result)
     with tempfile.TemporaryDirectory(dir=finished.folder) as work:
         try:
-            summary = original.evaluator.summarise(replace(finished, folder=Path(work)), original.params)
+            summary = original.hook.summarise(original.evaluator, replace(finished, folder=Path(work)), original.params)
+        except NotCheckedError as error:
+            remarks.fall_short(f"the figures, since {error}")
+            return 0
         except UNREADABLE:
             raise
         except (ArtstoreError, AssertionError, ArithmeticError, *UNREADABLE_FILE) as error:
+            traceback.print_exc()  # into the log alone, since it may quote a row
             remarks.fall_short(f"the figures, since the result's rows cannot be summarised ({type(error).__name__})")
             return 0
         _check_files(folder, Path(work), remarks, strict=original.asked.same_source and not guessed)

@@ -5,6 +5,7 @@ figures, the result does not count as reproduced either.
 """
 
 import math
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +27,7 @@ from evaluators.reproducible import UNREADABLE_FILE
 from manifests.codec import decode
 from manifests.reproduction import FINDINGS_FILE, Findings, SampledCell
 from manifests.result import RESULT_FILE, Result
-from manifests.spec import Cell
+from manifests.spec import Cell, Spec
 
 
 def summarise_findings(finished: Finished, params: Params) -> Summary:
@@ -46,8 +47,7 @@ def summarise_findings(finished: Finished, params: Params) -> Summary:
         remarks.differences.append("The result's cells are not those that its spec's models and slices give")
     elif all(each.is_readable for each in checks):
         cells = [FinishedCell(each.whole, each.claimed_outputs) for each in checks]
-        whole_spec = msgspec.structs.replace(original.document.spec, cells=params.cells, params=params.params)
-        again = replace(finished, spec=whole_spec, cells=cells)
+        again = replace(finished, spec=_as_planned_here(original, finished.spec), cells=cells)
         figures = check_figures(original, again, folder, remarks, guessed=any(each.lacking for each in checks))
     findings = Findings(
         original.document.digest,
@@ -63,10 +63,19 @@ def summarise_findings(finished: Finished, params: Params) -> Summary:
     return Summary(metrics, notes=[f"The outcome for result {params.result}: {findings.outcome}."])
 
 
+def _as_planned_here(original: Original, own: Spec) -> Spec:
+    """The result's spec, with nothing in it that was the author's to work out, or that names code."""
+    theirs, asked = original.document.spec, original.asked
+    slices = [
+        msgspec.structs.replace(each, task=ours.task) for each, ours in zip(theirs.slices, own.slices, strict=True)
+    ]
+    return msgspec.structs.replace(theirs, cells=asked.cells, params=asked.params, slices=tuple(slices))
+
+
 class _CellCheck:
     def __init__(self, original: Original, finished: Finished, own: FinishedCell, whole: Cell, remarks: Remarks):
         self._original, self._own, self.whole, self._remarks = original, own, whole, remarks
-        self._files, self._folder = finished.files, finished.files(original.asked.result)
+        self._finished, self._folder = finished, finished.files(original.asked.result)
         first = one_pass_of(next(own.outputs()), 0).slice(0, 1)
         self._like = first.select([name for name in first.column_names if not name.startswith("_")])
         self.is_readable = True
@@ -90,9 +99,12 @@ class _CellCheck:
         rows = pc.count_distinct(tokens["row"]).as_py()
         if not cell.models:
             return SampledCell(None, cell.slice, rows, rows, 0, worst=0.0)
+        passes = [pa.concat_tables(self._fresh(number)) for number in range(self._original.asked.noise_passes + 1)]
+        fresh, *moved = self._original.hook.fresh_lines(self._finished, cell, passes)
         try:
-            agreements, labels = self._compare(tokens)
+            agreements, labels = self._compare(tokens, fresh, moved)
         except UNREADABLE_FILE as error:
+            traceback.print_exc()  # into the log alone, since it may quote a row
             self.is_readable = False
             self._remarks.fall_short(f"the rows of {cell.label}, which cannot be read ({type(error).__name__})")
             return SampledCell(cell.model, cell.slice, rows, 0, 0, worst=None)
@@ -111,13 +123,13 @@ class _CellCheck:
         return sampled
 
     def _tokens(self, cell: Cell) -> pa.Table:
-        return map_table(self._files(cell.tokens.artifact) / TABLE_FILE)
+        return map_table(self._finished.files(cell.tokens.artifact) / TABLE_FILE)
 
-    def _compare(self, tokens: pa.Table) -> tuple[list[Agreement], Sequence[int]]:
+    def _compare(
+        self, tokens: pa.Table, fresh: pa.Table, moved: Sequence[pa.Table]
+    ) -> tuple[list[Agreement], Sequence[int]]:
         """How each column agrees, and the number of each line's row."""
         original, hook = self._original, self._original.hook
-        passes = range(original.asked.noise_passes + 1)
-        fresh, *moved = (hook.lines(pa.concat_tables(self._fresh(number))) for number in passes)
         key = "row" if "row" in fresh.column_names else "id"
         labels, parts = [], []
         for table in self._stored():
