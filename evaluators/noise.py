@@ -172,7 +172,7 @@ class _Column:
 
     @property
     def lengths(self) -> Floats:
-        return np.sqrt(self._sums(np.square(self.flat)))
+        return np.sqrt(self._sums(np.square(np.nan_to_num(self.flat, posinf=0, neginf=0))))
 
     def _sums(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self.firsts)
@@ -180,7 +180,7 @@ class _Column:
     def offsets_to(self, other: "_Column") -> tuple[Floats, Floats]:
         """How far the other's vectors lie from these, and how much of that is along them."""
         with np.errstate(all="ignore"):
-            offsets = other.flat - self.flat
+            offsets = np.where(other.flat == self.flat, 0, other.flat - self.flat)  # a KL may be infinite
             along = self._sums(offsets * self.flat) / np.maximum(self.lengths, 1e-30) if self.is_list else offsets
             return np.sqrt(self._sums(np.square(offsets))), along
 

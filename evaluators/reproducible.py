@@ -33,6 +33,9 @@ class Reproduction:
     """`folder` is always the result's, whose files are a stranger's data."""
 
     file = ROWS_PARQUET  # without which no row can be compared
+    worked_out: Sequence[str] = ()  # further columns of rows.parquet to compare, which `fresh_lines` adds
+    not_in_rows: Sequence[str] = ()  # metrics that rest on the chunks' facts, and so read "not checked"
+    quoted: str = "(?!)"  # a regular expression for where a verdict quotes one of those
 
     def __init__(self, exact: Sequence[str] = (), largest: Sequence[str] = ()) -> None:
         """`exact` names further columns of numbers that no rounding can move, and `largest` is as for `join_turns`."""
@@ -56,7 +59,7 @@ class Reproduction:
     def stored(self, folder: Path, cell: Cell, like: pa.Table) -> Iterator[pa.Table]:
         """The cell's chunks according to the result, cut in any way. `like` is a fresh line, with its facts."""
         table = stored_rows(folder, cell)
-        held = [name for name in like.column_names if name in table.column_names]
+        held = [name for name in (*like.column_names, *self.worked_out) if name in table.column_names]
         yield table.select(held).replace_schema_metadata(like.schema.metadata)
 
     def lines(self, table: pa.Table) -> pa.Table:

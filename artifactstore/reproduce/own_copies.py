@@ -5,13 +5,15 @@ the store already, and only the digest that comes out counts.
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from artifactstore.models.standard import Extras, Standardiser, find_adapter, find_checkpoint
+from artifactstore.checkpoints.files import CONFIG
+from artifactstore.models.standard import Extras, Standard, Standardiser, find_adapter
 from artifactstore.recipes.prepare import is_slice_name
 from artifactstore.slices.build import bind_slice
 from artifactstore.slices.origin import names_other_files, recipe_again
@@ -35,10 +37,22 @@ _DISTRUST = "Do not rely on the result."
 _ASK_FOR_INPUTS = "Or have the author push with --with-inputs, and pull again."
 
 
-def own_slices(store: Volume, spec: Spec) -> list[Slice]:
-    """The slices as this store has them, once all the inputs are here."""
+class Inputs(NamedTuple):
+    slices: list[Slice]  # as this store finds them
+    libraries: set[str]  # of the models' quantisers
+
+
+def own_inputs(store: Volume, spec: Spec) -> Inputs:
     _require_inputs(store, spec)
-    return [_recorded_again(store, spec, each) if each.task else _counted(store, each) for each in spec.slices]
+    libraries: set[str] = set()
+    uses = {
+        (digest, bool(each.weights.loader)): (digest, each) for each in spec.models for digest in each.weights.artifacts
+    }
+    for digest, model in uses.values():
+        with about(f"Model `{model.name}`"):
+            libraries.update(_libraries_to_load(store, digest, model))
+    slices = [_recorded_again(store, spec, each) if each.task else _counted(store, each) for each in spec.slices]
+    return Inputs(slices, libraries)
 
 
 def _counted(store: Volume, theirs: Slice) -> Slice:
@@ -105,29 +119,34 @@ def _ancestors(store: Volume, artifact: Artifact) -> list[Artifact]:
 
 
 def _weights_are_here(store: Volume, artifact: Artifact, model: Model) -> bool:
-    """What the spec names must also be in the standard form, which holds no pickle and no code."""
+    """A file from a training loop, say, is converted as it was for the author."""
     for original in _ancestors(store, artifact):
         if _absent(store, artifact) and not _absent(store, original):
             with suppress(BadInputError):
-                _standard_form(store, original.digest, model, is_adapter=artifact.digest == model.weights.adapter)
-    if _absent(store, artifact):
-        return False
-    with about(f"Model `{model.name}`"):
-        is_adapter = artifact.digest == model.weights.adapter
-        if _standard_form(store, artifact.digest, model, is_adapter=is_adapter) != artifact.digest:
-            raise BadInputError(
-                f"{short(artifact.digest)} is not in the form that `prepare` gives a model, so it is not loaded",
-                hint="Ask the author for a run with your version of artstore.",
-            )
-    return True
+                _standard_form(store, original, model, is_adapter=artifact.digest == model.weights.adapter)
+    return not _absent(store, artifact)
 
 
-def _standard_form(store: Volume, digest: Digest, model: Model, *, is_adapter: bool) -> Digest:
-    standardiser = Standardiser(store)
+def _standard_form(store: Volume, artifact: Artifact, model: Model, *, is_adapter: bool) -> Standard:
     if is_adapter:
-        return standardiser.adapter(find_adapter(store, digest, store.root)).artifact.digest
-    extras = Extras(as_saved=model.weights.loader is not None)
-    return standardiser.checkpoint(find_checkpoint(store, digest, store.root), extras).artifact.digest
+        return Standardiser(store).adapter(find_adapter(store, artifact.digest, store.root))
+    return Standardiser(store).checkpoint(artifact, Extras(as_saved=model.weights.loader is not None))
+
+
+def _libraries_to_load(store: Volume, digest: Digest, model: Model) -> Sequence[str]:
+    """Refuses what `prepare` would have refused, converted or left out, such as pickles and code."""
+    artifact = load_artifact(store, digest)
+    standard = _standard_form(store, artifact, model, is_adapter=digest == model.weights.adapter)
+    if further := {entry.path for entry in set(artifact.manifest.files) - set(standard.artifact.manifest.files)} - {
+        CONFIG
+    }:
+        raise BadInputError(
+            f"{short(digest)} is not in the form that `prepare` gives a model, since it has {min(further)}",
+            hint="It is not loaded. Ask the author for a run with your version of artstore.",
+        )
+    if standard.quantiser:
+        standard.quantiser.require_library()
+    return standard.quantiser.libraries if standard.quantiser else ()
 
 
 def _files_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:

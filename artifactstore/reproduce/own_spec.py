@@ -16,7 +16,7 @@ from artifactstore.models.recipe import require_model_name
 from artifactstore.plugin import Plan
 from artifactstore.recipes.prepare import is_slice_name
 from artifactstore.recipes.recipe import LimitsRecipe
-from artifactstore.reproduce.own_copies import own_slices
+from artifactstore.reproduce.own_copies import own_inputs
 from artifactstore.results.find import locate_result, read_result
 from artifactstore.results.pulled import approval_behind, read_provenance
 from artifactstore.slices.table import SliceInputs
@@ -67,7 +67,8 @@ def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
         _require_allowed(original.spec, request.allowed_loaders)
     source, same_source = _installed_source(original.spec)
     with store.writing():
-        slices = own_slices(store, original.spec)
+        slices, libraries = own_inputs(store, original.spec)
+        source = replace(source, libraries=tuple(sorted({*source.libraries, *libraries})))
         asked = {
             "evaluator": original.spec.evaluator.name,
             "result": result,

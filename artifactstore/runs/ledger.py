@@ -10,10 +10,11 @@ import re
 import secrets
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast, get_args
 
 from artifactstore.approval.approvals import ApprovedSpec, latest_approval
 from artifactstore.machine import has_exited, this_machine
@@ -24,6 +25,7 @@ from artifactstore.store.disk import flush_each, read_file
 from artifactstore.store.specs import ATTEMPT_NAME, TASK_NAME, RunPaths, SpecPaths, chunk_folder, is_sealed
 from artifactstore.store.volume import Volume
 from artifactstore.text import timestamp
+from manifests.attestation import AttemptSummary
 from manifests.codec import Mark
 from manifests.digest import Digest, short, to_hex
 from manifests.errors import BadInputError, IntegrityError
@@ -131,6 +133,19 @@ class Attempts:
             return float(read_file(self._store.path(self.file(attempt, "beat"))))
         return 0.0
 
+    def summary(self, attempt: Attempt) -> AttemptSummary:
+        """Without the host's name or any message, since it is made to be signed and published."""
+        ending = self.ending(attempt.id)
+        outcome = ending.outcome if ending else "lost"
+        return AttemptSummary(attempt.id, attempt.device, attempt.started, outcome, self.seconds(attempt.id))
+
+    def adopt(self, told: AttemptSummary) -> None:
+        """Record one that ran in another store, as ended."""
+        record = Attempt(told.id, "another machine", told.device, told.started, process="")
+        records.create(self._store, self.file(told.id, "started.json"), record)
+        outcome = cast(Outcome, told.outcome) if told.outcome in get_args(Outcome) else "lost"
+        self.end(told.id, outcome, "as last synced", told.seconds or 0)
+
     def end_the_dead(self, silence_limit: float) -> None:
         for attempt in self.live():
             # Twice the limit, so that by now a frozen guardian's keeper has killed its evaluator.
@@ -146,6 +161,22 @@ class Attempts:
             silence = 0.0
         self._last_beats[attempt] = beat, silence, time.monotonic()
         return silence > seconds
+
+
+def charge(approved: ApprovedSpec, told: Iterable[AttemptSummary]) -> float:
+    """Pay for what attempts used in other stores, once however often they are told of. Gives the seconds they used."""
+    budget, attempts, elsewhere = Budget(approved), Attempts(approved.store, approved.paths), 0.0
+    paid = Counter(ticket.attempt for ticket in records.read_log(approved.store, approved.paths.tickets, Ticket))
+    for each in told:
+        if not re.fullmatch(ATTEMPT_NAME, each.id) or ((known := attempts.record(each.id)) and known.process):
+            continue
+        while paid[each.id] * budget.stretch < max(each.seconds or 0, budget.stretch) and budget.buy(each.id):
+            paid[each.id] += 1
+        budget.flush()
+        if paid[each.id]:  # every attempt on record has bought a ticket
+            attempts.adopt(each)
+        elsewhere += each.seconds or 0
+    return elsewhere
 
 
 def new_attempt_id() -> str:

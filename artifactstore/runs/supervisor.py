@@ -9,7 +9,7 @@ import select
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
@@ -46,7 +46,13 @@ _log = logging.getLogger(__name__)
 
 
 def evaluate(
-    store: Volume, document: SpecDocument, key: SigningKey, request: DeviceRequest, *, wait: bool = True
+    store: Volume,
+    document: SpecDocument,
+    key: SigningKey,
+    request: DeviceRequest,
+    *,
+    wait: bool = True,
+    joined: Callable[[RunLedger], None] = lambda ledger: None,
 ) -> SealedResult | None:
     """The spec's result. Without `wait`, None when all that remains is in other workers' hands."""
     with keeping(store, document.digest):  # also while no attempt's heartbeat is going
@@ -55,6 +61,7 @@ def evaluate(
             approved = cleared_to_run(store, document, key)
             adopt_pulled(store, document)  # the key that signed them may only now have become trusted
             ledger, devices = join(approved, choose_devices(request, document.spec))
+            joined(ledger)
             budget = Budget(approved)
             with GuardianPool(ledger, devices, key.public, budget.silence_limit) as pool:
                 _Supervisor(ledger, budget, pool, key).run(wait)

@@ -13,7 +13,7 @@ from artifactstore.plugin import Chunk, Column, Finished, Inputs, ModelFiles, Pl
 from artifactstore.slices.text_tokens import tokenise_text, vocabulary_size
 from artifactstore.token_table import TokenRow
 from evaluators.drift.columns import Params, is_truncated, recorded, reward_of
-from evaluators.drift.drift_summary import measures_for, summarise_drift
+from evaluators.drift.drift_summary import LARGEST, measures_for, summarise_drift
 from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError, about
@@ -152,4 +152,4 @@ def summarise(finished: Finished, params: Params) -> Summary:
 def reproduction(params: Params) -> Reproduction:
     from evaluators.drift.stored_drift import StoredDrift
 
-    return StoredDrift(exact=("masked", "reward"), largest=("largest_log_ratio", "reward"))
+    return StoredDrift(exact=("masked", "reward"), largest=LARGEST)

@@ -79,9 +79,9 @@ class StoredSamples(Reproduction):
             yield as_table(some).replace_schema_metadata(like.schema.metadata)
 
     def lines(self, table: pa.Table) -> pa.Table:
-        """A line for each sample or skip, and a column for each field."""
+        """A line for each sample or skip, and a column for each field. The summary marks the samples again."""
         records = list(records_in(table))
-        fields = (name for name in (*Sample.__struct_fields__, "reason") if name not in ("row", *_LOGPROBS))
+        fields = (name for name in (*Sample.__struct_fields__, "reason") if name not in ("row", "marked", *_LOGPROBS))
         columns = {"row": pa.array([record.row for record in records], pa.int64())}
         for name in fields:
             values = [msgspec.json.encode(getattr(record, name, None), order="sorted") for record in records]

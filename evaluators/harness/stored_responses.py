@@ -4,13 +4,11 @@ A result holds generated text only with `samples`. Without it the scores alone a
 when the figures are worked out again.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from artifactstore.plugin import Evaluator, Finished, FinishedCell, Summary
@@ -91,8 +89,8 @@ def _with_stored_scores(finished: Finished, task: Task, cells: Sequence[Finished
             lines = [line for line, (part, number) in enumerate(documents) if number in metric.terms.get(part, ())]
             if lines and metric.kind != "mean":
                 raise NotCheckedError(f"{key} needs the generated text, which a result holds only with `samples`")
-            scores = np.asarray(table[key.removesuffix(",none")].to_numpy(), float) if lines else []
+            scores: list[float | None] = table[key.removesuffix(",none")].to_pylist() if lines else []
             for line in lines:
                 part, number = documents[line]
-                metric.terms[part][number] = (0.0, 0.0) if math.isnan(scores[line]) else (float(scores[line]), 1.0)
+                metric.terms[part][number] = (0.0, 0.0) if (score := scores[line]) is None else (score, 1.0)
     return found

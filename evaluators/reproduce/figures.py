@@ -7,10 +7,11 @@ comes out today.
 
 import filecmp
 import math
+import re
 import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from artifactstore.privacy import with_strings, without_paths
 from artifactstore.runs.draft import result_of
 from artifactstore.text import listed, number
 from evaluators.reproduce.recomputing import Original
-from evaluators.reproducible import UNREADABLE_FILE, NotCheckedError
+from evaluators.reproducible import UNREADABLE_FILE, NotCheckedError, Reproduction
 from manifests.errors import UNREADABLE, ArtstoreError
 from manifests.reproduction import Outcome
 from manifests.result import RESULT_FILE, Result
@@ -107,7 +108,7 @@ def check_figures(original: Original, finished: Finished, folder: Path, remarks:
         _check_files(folder, Path(work), remarks, strict=original.asked.same_source and not guessed)
     found = _result_from(finished, claimed, summary)
     published = with_strings(msgspec.json.decode(msgspec.json.encode(found.to_json())), without_paths)
-    values = list(_values((), msgspec.json.decode(text), published))
+    values = _from_rows(original.hook, _values((), msgspec.json.decode(text), published), remarks)
     same_source = original.asked.same_source
     same_method = same_source or (claimed.interval_method == found.interval_method and finished.spec.format > 1)
     if not same_method:
@@ -136,6 +137,20 @@ def _values(place: tuple[str, ...], claimed: Any, found: Any) -> Iterator[_Value
     for key in claimed | found:
         if key not in _NOT_FROM_ROWS:
             yield from _values((*place, key), claimed.get(key, _ABSENT), found.get(key, _ABSENT))
+
+
+def _from_rows(hook: Reproduction, values: Iterable[_Value], remarks: Remarks) -> list[_Value]:
+    found, others = [], list[str]()
+    for value in values:
+        if names := [key for key in value.place if key in hook.not_in_rows]:
+            others += names if value.claimed is not _ABSENT else []
+        elif value.place[-1] == "verdict" and isinstance(value.claimed, str) and isinstance(value.found, str):
+            found.append(_Value(value.place, *(re.sub(hook.quoted, "…", each) for each in value[1:])))
+        else:
+            found.append(value)
+    if others:
+        remarks.not_checked.append(f"{listed(list(dict.fromkeys(others)))}, which the rows cannot give")
+    return found
 
 
 def _by_label(value: Any) -> Any:
@@ -205,14 +220,29 @@ def _lacking_caveats(finished: Finished, claimed: Result, found: Result, summary
 
 def _check_files(claimed: Path, found: Path, remarks: Remarks, *, strict: bool) -> None:
     for name in sorted({each.name for each in claimed.iterdir()} - {RESULT_FILE}):
-        if name.endswith(".parquet") and (found / name).is_file():
-            if columns := _unequal_columns(claimed / name, found / name):
-                if strict:
-                    remarks.differences.append(f"{name}: {listed(columns)} does not follow from the rows")
-                else:
-                    remarks.not_checked.append(f"{listed(columns)} in {name}, which this version works out otherwise")
-        elif not _same_bytes(claimed / name, found / name):
+        if _same_bytes(claimed / name, found / name):
+            continue
+        unequal = {".parquet": _unequal_columns, ".jsonl": _unequal_fields}.get(Path(name).suffix)
+        if unequal is None or not (found / name).is_file():
             remarks.not_checked.append(f"the rest of {name}, whose bytes come out otherwise here")
+            continue
+        try:
+            parts = listed(unequal(claimed / name, found / name))
+        except UNREADABLE_FILE:
+            parts = "the layout"
+        if parts and strict:
+            remarks.differences.append(f"{name}: {parts} does not follow from the rows")
+        elif parts:
+            remarks.not_checked.append(f"{parts} in {name}, which this version works out otherwise")
+
+
+def _unequal_fields(claimed: Path, found: Path) -> list[str]:
+    names: dict[str, None] = {}
+    with claimed.open("rb") as theirs, found.open("rb") as ours:
+        for lines in zip(theirs, ours, strict=True):
+            one, other = (msgspec.json.decode(line, type=dict) for line in lines)
+            names |= dict.fromkeys(f"`{name}`" for name, value in one.items() if other.get(name, _ABSENT) != value)
+    return list(names)
 
 
 def _same_bytes(one: Path, other: Path) -> bool:
@@ -222,13 +252,10 @@ def _same_bytes(one: Path, other: Path) -> bool:
 
 
 def _unequal_columns(claimed: Path, found: Path) -> list[str]:
-    try:
-        theirs, ours = (_in_order(pq.read_table(file)) for file in (claimed, found))
-        if len(theirs) != len(ours):
-            return ["the number of lines"]
-        return [f"`{name}`" for name in theirs.column_names if not _same_column(theirs, ours, name)]
-    except UNREADABLE_FILE:
-        return ["all"]
+    theirs, ours = (_in_order(pq.read_table(file)) for file in (claimed, found))
+    if len(theirs) != len(ours):
+        return ["the number of lines"]
+    return [f"`{name}`" for name in theirs.column_names if not _same_column(theirs, ours, name)]
 
 
 def _in_order(table: pa.Table) -> pa.Table:

@@ -86,7 +86,7 @@ class _CellCheck:
         for table in self._stored() if self.whole.models else self._fresh(0):
             for name in self.lacking:
                 table = table.append_column(name, self._like[name].take(np.zeros(len(table), np.int64)))
-            yield table
+            yield table.drop_columns([name for name in self._original.hook.worked_out if name in table.column_names])
 
     def _fresh(self, number: int) -> Iterator[pa.Table]:
         return map(partial(one_pass_of, number=number), self._own.outputs())

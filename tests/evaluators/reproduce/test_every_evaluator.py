@@ -8,11 +8,13 @@ from tests.support.chess_games import random_games, write_pgn
 from tests.support.in_process import write_recipe
 from tests.support.reproducing import TEXTS, computed, edit_json, findings_for, signed, summarised
 from tests.support.sampling import PROMPTS, STOPS, draw
+from tests.support.task_data import write_task_data
 from tests.support.tiny_models import CONTEXT
 
 BUILT_IN = sorted(distribution("artstore").entry_points.select(group="artstore.evaluators").names)
 TURNS = [{"role": role, "content": text} for text in ("one", "two") for role in ("user", "assistant")]
 CHATS = [{"messages": [{"role": "system", "content": text}, *TURNS], "group": text[:2]} for text in TEXTS[:8]]
+QUESTIONS = [{"prompt": text, "choices": ["a", "the mill", "two"], "gold": len(text) % 3} for text in TEXTS[:12]]
 
 
 def verdicts(store, models):
@@ -31,6 +33,12 @@ CASES = {
         {"n": 2, "max_new_tokens": 8, "stop": [*STOPS, "e"]},
     ),
     "pass-at-k": verdicts,
+    "choice": lambda store, models: (models, QUESTIONS, {}),
+    "lm-eval": lambda store, models: (
+        models,
+        {"task": "arc_easy", "source": write_task_data("data") / "allenai/ai2_arc", "first": 6},
+        {},
+    ),
 }
 
 
@@ -42,7 +50,8 @@ def test_a_built_in_evaluator_can_be_reproduced(store, models, evaluator):
 
     honest = findings_for(store, signed(store, document, summarised(store, document, chunks)), rows=3)
 
-    assert honest.outcome == "reproduced" and honest.figures > 5, honest
+    assert honest.ok and honest.figures > 5, honest
+    assert [each[:14] for each in honest.not_checked] == (["forward_kl_p50"] if evaluator == "drift" else [])
     if named:
         forged = summarised(store, document, chunks[::-1])
     else:
