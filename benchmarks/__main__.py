@@ -21,6 +21,7 @@ NAMES = (
     "hub",
     "s3",
     "commands",
+    "results",
     "gpu",
 )
 

@@ -10,10 +10,12 @@ from typing import get_args, get_type_hints
 import msgspec
 
 from artifactstore import sources
+from artifactstore.checkpoints.live import leaving_the_caller_alone
 from artifactstore.models.bind import bind_models
 from artifactstore.outputs import write_whole
 from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
 from artifactstore.recipes.gate import checked_gate
+from artifactstore.recipes.git import git_state
 from artifactstore.recipes.recipe import Recipe
 from artifactstore.slices.build import bind_slice, require_expected_targets
 from artifactstore.slices.recipe import with_column_keys
@@ -28,6 +30,7 @@ from artifactstore.store.volume import Volume
 from manifests.codec import encode, fingerprint
 from manifests.digest import Digest
 from manifests.errors import BadInputError
+from manifests.run import Circumstances, ModelSource
 from manifests.spec import EvaluatorSource, Model, Slice, Spec, SpecDocument
 
 BASELINE = "baseline"
@@ -56,12 +59,14 @@ BeforePlan = Callable[[BoundInputs], SpecDocument | None]  # it may know the spe
 
 def prepare(store: Volume, recipe: Recipe, before_plan: BeforePlan = lambda inputs: None) -> PreparedSpec:
     file = _spec_file(recipe.source.file) if recipe.source.file else None
+    git = git_state(recipe.folder, recipe.source.file)  # now, since storing the inputs can take hours
     with store.writing():
-        document, first_row = _make_spec(store, recipe, before_plan)
+        document, first_row, models = _make_spec(store, recipe, before_plan)
+        circumstances = Circumstances(git, models)
         if not (file and recipe.source.file):
-            record_without_file(store, document)
+            record_without_file(store, document, circumstances)
             return PreparedSpec(document, None, None, first_row)
-        previous = record_prepared(store, document, recipe.source.file, recipe.source.text)
+        previous = record_prepared(store, document, recipe.source.file, recipe.source.text, circumstances)
     _require_replaceable(file)  # again, since storing the inputs can take hours
     write_whole(file, json.dumps(json.loads(document.data), indent=2).encode() + b"\n")
     return PreparedSpec(document, file, differences(previous, document) if previous else None, first_row)
@@ -81,7 +86,9 @@ def _require_replaceable(file: Path) -> None:
         raise BadInputError(f"{file} is in the way, and is not one of artstore's specs", "Move it first.") from None
 
 
-def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[SpecDocument, list[str]]:
+def _make_spec(
+    store: Volume, recipe: Recipe, before_plan: BeforePlan
+) -> tuple[SpecDocument, list[str], dict[str, ModelSource]]:
     evaluator, source = _evaluator(recipe)
     params = recipe.source.convert(recipe.params, evaluator.Params, "params")
     encode([params, recipe.gate])  # refuses nan and huge integers before any work is done
@@ -93,7 +100,7 @@ def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[
     source = with_libraries_of(source, loaders, bound.libraries)
     slices = _bind_slices(store, recipe, evaluator, params, models)
     if known := before_plan(BoundInputs(source, models, slices, bound.caveats)):
-        return known, []
+        return known, [], bound.sources
     plan, slices, first_row = _plan(store, recipe, evaluator, params, models, slices, bound.given_tokenizer)
     gate = checked_gate(recipe, plan.gateable)
     if recipe.limits.max_dropped >= len(plan.cells):
@@ -116,7 +123,7 @@ def _make_spec(store: Volume, recipe: Recipe, before_plan: BeforePlan) -> tuple[
         cell_keys=_cell_keys(source, plan, models),
         title=recipe.title,
     )
-    return SpecDocument.from_canonical(encode(spec), "The spec"), first_row
+    return SpecDocument.from_canonical(encode(spec), "The spec"), first_row, bound.sources
 
 
 def _evaluator(recipe: Recipe) -> tuple[Evaluator, EvaluatorSource]:
@@ -176,7 +183,7 @@ def _plan(
     slices: list[Slice],
     given_tokenizer: Container[str],
 ) -> tuple[Plan, list[Slice], list[str]]:
-    with InputFiles(store, quick=True) as files:
+    with InputFiles(store, quick=True) as files, leaving_the_caller_alone():
         loadable = [replace(each, given_tokenizer=each.name in given_tokenizer) for each in files.model_files(models)]
         while True:
             inputs = SliceInputs(store, loadable, slices, recipe.folder)

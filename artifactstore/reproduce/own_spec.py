@@ -33,6 +33,7 @@ from manifests.codec import encode, fingerprint
 from manifests.digest import PREFIX, Digest, digest_of, short, to_hex
 from manifests.errors import BadInputError, IntegrityError, NotApprovedError
 from manifests.reproduction import REPRODUCE
+from manifests.run import Circumstances
 from manifests.spec import EvaluatorSource, Limits, Slice, Spec, SpecDocument
 
 USUAL_ROWS = 100
@@ -82,7 +83,7 @@ def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
         document = SpecDocument.from_canonical(
             encode(_own_spec(original, slices, plan, source, request.limits)), "The new spec"
         )
-        record_without_file(store, document, f"(reproduces {short(result)})")
+        record_without_file(store, document, Circumstances())
     return document
 
 

@@ -27,6 +27,7 @@ UNSEEN = {
     "any": {"*/log": "logs and heartbeats", "*/beat": "logs and heartbeats"},
     "delete": {
         "*/note-*": "an artifact's note",
+        "*/added-*": "an artifact's date",
         "names/*": "the newest version of a name",
         "chunks/*": "a chunk's record",
         "*/revoked": "a revocation",
