@@ -51,7 +51,7 @@ def computed(store, document):
 def summarised(store, document, chunks):
     """A folder with the files of the result that these chunks give. A cell that has none is dropped."""
     spec, module = document.spec, load_evaluator(document.spec.evaluator.name)
-    folder, slices = Path(tempfile.mkdtemp(dir=".")), {each.name: each.artifact for each in spec.slices}
+    folder, slices = Path(tempfile.mkdtemp(dir=Path.cwd())), {each.name: each.artifact for each in spec.slices}
     cells = [FinishedCell(cell, tables.__iter__) for cell, tables in zip(spec.cells, chunks, strict=True) if tables]
     with InputFiles(store._volume) as inputs:
         finished = Finished(spec, cells, folder, lambda name: read_rows(store.resolve(slices[name])), inputs.folder)
@@ -68,7 +68,7 @@ def summarised(store, document, chunks):
 
 def signed(store, document, folder):
     """The folder as a result that a stranger has validly signed, and that this store has pulled."""
-    key = SigningKey.new(Path(tempfile.mkdtemp(dir=".")) / "key")
+    key = SigningKey.new(Path(tempfile.mkdtemp(dir=Path.cwd())) / "key")
     result, approval = store.add(folder, kind="result").digest, sign_approval(document, key, 60, again=False)
     definition = slsa.BuildDefinition(
         slsa.BUILD_TYPE,

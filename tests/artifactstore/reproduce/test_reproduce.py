@@ -61,7 +61,7 @@ def test_a_reader_reproduces_a_strangers_result_and_a_third_reads_the_statement(
 
     done = artstore(*command, "--yes")
 
-    assert "Had 22.5% or more" in done.stdout and "Reproduced. Signed" in done.stdout
+    assert "Had 25.0% or more" in done.stdout and "Reproduced. Signed" in done.stdout
     assert len(lab.traced()) > 4 and reader.audit(result).pulled
     reader.push([result], "./onward")
     (third := Store("third")).pull("./onward")
