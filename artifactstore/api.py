@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from artifactstore.remote.push import Receipt as Receipt
     from artifactstore.report.report import Report
     from artifactstore.results.find import SealedResult as SealedResult
+    from artifactstore.results.reproductions import Reproduction as Reproduction
     from artifactstore.review import Review as Review
     from artifactstore.runs.status import CellStatus as CellStatus
     from artifactstore.runs.status import Log
@@ -706,6 +707,33 @@ class Store:
         from artifactstore.audit import audit
 
         return audit(self._volume, _ref(ref), [PublicKey.from_argument(str(key)) for key in trust])
+
+    def reproduce(
+        self,
+        spec: SpecRef,
+        *,
+        rows: int | Literal["all"] | None = None,
+        allow_loader: str | Sequence[str] = (),
+        budget: str = "1h",
+        gpus: int = 1,
+        yes: bool = False,
+        confirm: Callable[[Review], None] | None = None,
+        key: Key = None,
+    ) -> Reproduction:
+        """Compute some `rows` of each of a result's cells again, and sign what is found. Look at `.ok`.
+
+        It asks as `compare` does. A loader from another store runs only if `allow_loader` has the hash of its source.
+        """
+        from artifactstore.recipes.prepare import PreparedSpec
+        from artifactstore.reproduce.own_spec import Request
+        from artifactstore.reproduce.rounds import reproduce
+
+        def run(own: SpecDocument) -> SealedResult:
+            return self._approve_and_eval(PreparedSpec(own, None, None), yes=yes, confirm=confirm, key=key)
+
+        allowed = [allow_loader] if isinstance(allow_loader, str) else allow_loader
+        request = Request(rows, allowed, parse_duration(budget), gpus)
+        return reproduce(self._volume, _ref(spec), request, run, self.keys.own(key))
 
     def report(
         self,

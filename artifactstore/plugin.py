@@ -167,6 +167,7 @@ class Summary:
     caveats: Sequence[str] = ()  # notes that cast doubt on the verdict
     rankings: Sequence[Ranking] = ()
     breakdowns: Sequence[Breakdown] = ()
+    interval_method: str = ""  # a name that changes whenever the same rows would get other intervals
 
 
 class Evaluator(Protocol):

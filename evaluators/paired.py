@@ -25,7 +25,7 @@ from artifactstore.text import count
 from evaluators.ranking import Contest
 from evaluators.row_columns import RowColumns, column_types
 from evaluators.rows_file import RowsFile
-from evaluators.statistics import TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
+from evaluators.statistics import METHOD, TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
 from evaluators.units import SliceUnits, Units
 from evaluators.verdicts import Finding, plain_verdict
 from evaluators.views import MOST_SLICES, foremost
@@ -205,7 +205,9 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
             if own.needs_baseline and own.cells and own.baseline not in metrics[name]:
                 notes.append(f"The baseline was dropped on {name}, so nothing is compared there.")
     in_order = [_cell_metrics(each.cell, metrics[each.cell.slice]) for each in finished.cells]
-    return Summary(in_order, comparisons, views, notes, rankings=rankings, breakdowns=breakdowns)
+    return Summary(
+        in_order, comparisons, views, notes, rankings=rankings, breakdowns=breakdowns, interval_method=METHOD
+    )
 
 
 def gateable(measures: Sequence[Measure], comparable: Sequence[Measure]) -> list[str]:

@@ -200,6 +200,7 @@ class Result(Record, frozen=True):
     rankings: tuple[Ranking, ...] = ()  # one for each slice with several candidates
     steps: dict[str, int] = {}  # of training, for the models whose spec gives one
     breakdowns: tuple[Breakdown, ...] = ()
+    interval_method: str = ""  # empty from 0.1.0, and where the evaluator names none
     format: Literal[1] = 1
 
     @property

@@ -58,7 +58,7 @@ def expand(models: Mapping[str, str | ModelRecipe], folder: Path, versions: Vers
         with about(f"Model `{label}`"):
             whole = _with_keys_of_like(written, [label])
         for name, recipe in _matches(label, whole, folder, versions):
-            _require_usable(name)
+            require_model_name(name)
             folded = unicodedata.normalize("NFC", name).casefold()
             if folded in taken:
                 raise BadInputError(
@@ -112,7 +112,7 @@ def _matches(label: str, recipe: ModelRecipe, folder: Path, versions: Versions) 
         yield ".".join([label, *varying]), replace(recipe, **{key: os.path.join(".", path)})
 
 
-def _require_usable(name: str) -> None:
+def require_model_name(name: str) -> None:
     if not (name.isprintable() and _NAME.fullmatch(name) and len(name.encode()) <= _LONGEST_NAME):
         raise BadInputError(
             f"`{name}` cannot name a model, since it also names a folder in the result",

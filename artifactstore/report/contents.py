@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from artifactstore import leaders
-from artifactstore.audit import Audit
+from artifactstore.audit import REPRODUCED, Audit, Step
 from artifactstore.breakdowns import breakdown_tables
 from artifactstore.caveats import caveats_of
 from artifactstore.report.known_as import KnownAs
@@ -105,6 +105,11 @@ def audit_outcome(audit: Audit) -> str:
     unhashed = sum(not each.hashed for each in audit.inputs)
     signed += f"; {unhashed:,} of {count(len(audit.inputs), 'input')} named but not hashed" if unhashed else ""
     return signed + (f" ({pruned:,} pruned)" if (pruned := sum(each.pruned for each in audit.inputs)) else "")
+
+
+def reproductions(audit: Audit) -> list[Step]:
+    """The audit's step about them, if it has one."""
+    return [step for step in audit.steps if step.name == REPRODUCED]
 
 
 def by_metric(comparisons: Sequence[Comparison]) -> dict[str, list[Comparison]]:

@@ -26,6 +26,9 @@ def _blocks(spec: Spec, result: Result, audit: Audit, known: KnownAs) -> Iterato
     yield from findings_of(spec, result)
     if names := contents.names(spec, result, known):
         yield f"Here, {_inline(names)}."
+    for step in contents.reproductions(audit):
+        yield f"**Run again:** {_inline(step.summary)}."
+        yield from (_paragraph(detail.strip()) for detail in step.details)
     yield (
         f"{_paragraph(contents.subtitle(spec, result, audit))}. {contents.qualified('Audit passed', spec, result)}: "
         f"the run was {contents.audit_outcome(audit)}. Spec `{audit.spec}`, result `{audit.result}`."

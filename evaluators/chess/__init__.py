@@ -13,6 +13,7 @@ from evaluators.chess.tokenizer import Tokenizer
 from evaluators.engine.params import Context, Dtype, Stride
 from evaluators.nll.loss_plan import plan_scoring
 from evaluators.nll.scoring import score_chunk
+from evaluators.reproducible import Reproduction
 from manifests.errors import BadInputError
 from manifests.spec import Tokens
 
@@ -78,3 +79,9 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 def summarise(finished: Finished, params: Params) -> Summary:
     assert isinstance(params.tokenizer, Tokenizer)
     return summarise_games(finished, len(params.tokenizer.ids))
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.chess.stored_games import StoredGames
+
+    return StoredGames(exact=("plies", "white_elo", "black_elo", "checked_plies"))

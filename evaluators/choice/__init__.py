@@ -16,6 +16,7 @@ from evaluators.engine.params import Context, Dtype
 from evaluators.facts import LABELS, Facts
 from evaluators.likelihoods import requests_in, score_requests
 from evaluators.paired import gateable
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
 from manifests.spec import Tokens
@@ -113,3 +114,9 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 def summarise(finished: Finished, params: Params) -> Summary:
     return summarise_choices(finished)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.choice.stored_choices import StoredChoices
+
+    return StoredChoices()

@@ -35,7 +35,7 @@ def summarise_choices(finished: Finished) -> Summary:
     return compare(finished, partial(_Choices, rows_of=finished.rows))
 
 
-class _Questions:
+class Questions:
     """What a slice's rows say of their choices, which stand end to end in each array."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
@@ -74,7 +74,7 @@ class _Questions:
 
 
 class _ChoiceRows(Rows):
-    def __init__(self, finished: FinishedCell, questions: _Questions) -> None:
+    def __init__(self, finished: FinishedCell, questions: Questions) -> None:
         chunks = list(finished.outputs())
         self.paths = {Facts.of(chunk).path for chunk in chunks}
         table = pa.concat_tables(chunks)
@@ -88,7 +88,7 @@ class _Choices(Summariser[_ChoiceRows]):
 
     def __init__(self, spec: Spec, cells: Sequence[FinishedCell], rows_of: Callable[[str], Iterable[Row]]) -> None:
         super().__init__(spec, cells)
-        self._questions = _Questions(rows_of(self.slice))
+        self._questions = Questions(rows_of(self.slice))
         self._probabilities: dict[str, list[int]] = {}
         self._examples: dict[str, list[Examples]] = {}
 

@@ -13,7 +13,8 @@ from artifactstore.plugin import Chunk, Column, Finished, Inputs, ModelFiles, Pl
 from artifactstore.slices.text_tokens import tokenise_text, vocabulary_size
 from artifactstore.token_table import TokenRow
 from evaluators.drift.columns import Params, is_truncated, recorded, reward_of
-from evaluators.drift.drift_summary import measures_for, summarise_drift
+from evaluators.drift.drift_summary import LARGEST, measures_for, summarise_drift
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError, about
 from manifests.samples import Answer, origin_of
@@ -146,3 +147,9 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 def summarise(finished: Finished, params: Params) -> Summary:
     return summarise_drift(finished, params)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.drift.stored_drift import StoredDrift
+
+    return StoredDrift(exact=("masked", "reward"), largest=LARGEST)

@@ -36,6 +36,7 @@ _OF_LOG_RATIOS = (
 _OF_REWARDS = (Share("zero_advantage_share", "zero_advantage", relative=True),)
 
 _PERCENTILES = (0, 1, 5, 25, 50, 75, 95, 99, 100)
+LARGEST = ("largest_log_ratio", "largest_forward_kl", "reward")  # of a row's turns, and not their sum
 _KL_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p999": 99.9}
 _CHANGE_PERCENTILES = (0.1, 1, 5, 25, 50, 75, 95, 99, 99.9)
 BINS = 41  # odd, so that zero is the middle of one
@@ -63,8 +64,7 @@ class _DriftRows(Rows):
             )
             self.paths.add(facts.path)
             tables.append(table.replace_schema_metadata())
-        largest = ("largest_log_ratio", "largest_forward_kl", "reward")
-        super().__init__(finished.cell, join_turns(pa.concat_tables(tables), largest))
+        super().__init__(finished.cell, join_turns(pa.concat_tables(tables), LARGEST))
         self.unmasked: npt.NDArray[np.bool_] = ~self.table["masked"].to_numpy()
         self.derived["past_limit"] = (np.abs(self.column("log_ratio")) > params.max_log_ratio).astype(np.float64)
         self.derived["added_loss"] = -self.column("log_ratio")

@@ -17,6 +17,7 @@ from evaluators.generate.answers import Extractor
 from evaluators.generate.drawing import Params, Request, draw_chunk
 from evaluators.generate.sample_summary import measures_of, summarise_samples
 from evaluators.paired import gateable
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import token_rows
 from manifests.errors import BadInputError
 from manifests.rows import Row
@@ -173,3 +174,9 @@ def result_rows(source: ResultSource) -> Iterator[Row]:
     from evaluators.generate.sampled_rows import rows_from_samples
 
     return rows_from_samples(source)
+
+
+def reproduction(params: Params) -> Reproduction:
+    from evaluators.generate.stored_samples import StoredSamples
+
+    return StoredSamples(params)

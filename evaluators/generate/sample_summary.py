@@ -15,7 +15,7 @@ from artifactstore.text import count
 from evaluators.facts import Facts
 from evaluators.flips import accuracy_verdict, flipped_rows
 from evaluators.generate.answers import Extractor
-from evaluators.generate.drawing import Params
+from evaluators.generate.drawing import Params, records_in
 from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, path_metric
 from evaluators.statistics import Accuracy, Measure, Share
 from evaluators.verdicts import Finding
@@ -59,8 +59,7 @@ class _Records:
         self._golds = {name: extract.right_answers(name, finished.rows(name)) for name in names} if extract else {}
 
     def of(self, table: pa.Table, slice_name: str) -> Iterator[Sample | Skip]:
-        for skipped, data in zip(table["skipped"].to_pylist(), table["record"].to_pylist(), strict=True):
-            record: Sample | Skip = msgspec.json.decode(data, type=Skip if skipped else Sample)
+        for record in records_in(table):
             if self.extract and isinstance(record, Sample):
                 answer, gold = self.extract(record.text or ""), self._golds[slice_name][record.row]
                 record = msgspec.structs.replace(record, marked=Marked(answer, gold, answer == gold))

@@ -16,6 +16,7 @@ from evaluators.facts import LABELS, Facts
 from evaluators.marker.marker_summary import LOG_PROBS, READINGS, summarise_markers, why_no_logits
 from evaluators.marker.readings import MarkerIds, Params, changes_head, tokenizers
 from evaluators.paired import gateable
+from evaluators.reproducible import Reproduction
 from evaluators.whole_rows import require_fit, require_prompts
 from manifests.errors import BadInputError
 from manifests.rows import Row
@@ -113,3 +114,7 @@ def compute(chunk: Chunk, params: Params) -> pa.Table:
 
 def summarise(finished: Finished, params: Params) -> Summary:
     return summarise_markers(finished)
+
+
+def reproduction(params: Params) -> Reproduction:
+    return Reproduction(exact=("position", "already_said"))
