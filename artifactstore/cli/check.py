@@ -6,7 +6,7 @@ from functools import partial
 import click
 
 from artifactstore.cli.app import POSITIVE, App, complete_ref, pass_app
-from artifactstore.cli.render import paragraph, table
+from artifactstore.terminal import paragraph, table
 from artifactstore.cli.run import review_and_ask
 from artifactstore.text import count
 from manifests.digest import short
