@@ -6,8 +6,8 @@ from functools import partial
 import click
 
 from artifactstore.cli.app import POSITIVE, App, complete_ref, pass_app
-from artifactstore.terminal import paragraph, table
 from artifactstore.cli.run import review_and_ask
+from artifactstore.terminal import paragraph, table
 from artifactstore.text import count
 from manifests.digest import short
 from manifests.reproduction import CONFIDENCE, Findings, SampledCell
