@@ -96,7 +96,7 @@ class _TaskSource:
             from artifactstore.remote.hub.fetch import fetch
 
             fetched = fetch(self.store, place, lambda paths: [each for each in paths if each in _SETTINGS] or paths[:1])
-            place, entries = fetched.origin, tuple(fetched.entries)
+            place, entries = fetched.origin or place, tuple(fetched.entries)
         return place, {each.path: read_blob(self.store, each.digest) for each in entries if each.path in _SETTINGS}
 
 

@@ -93,7 +93,7 @@ class Catalogue:
                 tasks[name] = config | overrides
 
     def _add_members(self, members: list[Any], overrides: Config, tasks: dict[str, Config], files: set[str]) -> None:
-        items = [{"task": ""} | each if isinstance(each, dict) else {"task": each} for each in members]
+        items: list[Config] = [{"task": ""} | each if isinstance(each, dict) else {"task": each} for each in members]
         self._look_up([each.get("group") or each["task"] for each in items])
         for item in items:
             name, own = item.get("group") or item["task"], _for_members(item)
