@@ -131,13 +131,14 @@ if "artifactstore.runs.compute" in sys.orig_argv:
 def test_a_result_that_gives_a_row_or_a_path_away(hub, with_xet, lab, route, as_before):
     text = "the patient had a cough"
     said = {"id": "No", "reason": f"Cannot score {text[4:]}", "path": "Cannot read /home/ada/cough.txt"}[route]
-    lab.plugin.write_text(lab.plugin.read_text().replace("The loss of row r0 is NaN", said))
+    toy = lab.plugin.read_text().replace("The loss of row r0 is NaN", said)
+    lab.plugin.write_text(toy.replace("row.tokens", "[1, 2]", 2))
     recipe = lab.write_recipe(
         params={"trouble": "nan", "trouble_model": "candidate"},
         limits={"max_dropped": 1},
-        slices_rows={"source": "rows.jsonl", "keep": ["about"], "id": "about" if route == "id" else False},
+        slices_rows={"source": "rows.jsonl", "id": "about" if route == "id" else False},
     )
-    write_jsonl("rows.jsonl", [{"tokens": [1, 2], "about": text}])
+    write_jsonl("rows.jsonl", [{"text": text, "about": text}])
     if as_before:
         write_tree(lab.plugin.parent, {"sitecustomize.py": AS_BEFORE})
     lab.store.approve(document := lab.store.prepare(recipe).document)
