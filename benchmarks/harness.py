@@ -9,7 +9,12 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 ARTSTORE = Path(sys.executable).with_name("artstore")
-PEERS = {"models": ["lm-eval[hf]", "nnsight", "peft"], "dvc": ["dvc"], "aws": ["awscli"]}
+PEERS = {
+    "models": ["lm-eval[hf]", "nnsight", "peft"],
+    "ctranslate2": ["ctranslate2", "transformers", "torch"],  # its converter needs the other two
+    "dvc": ["dvc"],
+    "aws": ["awscli"],
+}
 
 
 @dataclass(frozen=True)
