@@ -61,6 +61,6 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_every_command_is_in_the_reference():
-    reference = (REPOSITORY / "docs" / "commands.md").read_text()
+    reference = (REPOSITORY / "docs" / "reference" / "commands.md").read_text()
 
     assert [name for names in SECTIONS.values() for name in names if f"| `{name}" not in reference] == []

@@ -17,7 +17,7 @@ from manifests.errors import BadInputError
 
 Config = dict[str, Any]
 
-_OTHER_WAY = "Compare a checkpoint that transformers saved, or one in another scheme of docs/quantised.md."
+_OTHER_WAY = "Compare a checkpoint that transformers saved, or one in another scheme of docs/reference/quantised.md."
 _HARMLESS = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True}  # at these values
 _SHOWN_BY_SHAPES = ("vocab_size", "attention.value_length")
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

@@ -32,7 +32,7 @@ _FORMATS = (
     "mxfp4-pack-quantized",
 )
 _ALONE = "so each row is read alone"
-_HINT = "docs/quantised.md lists the schemes that can."
+_HINT = "docs/reference/quantised.md lists the schemes that can."
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The file that holds a packed blob: compressed blocks, an index of them, and a footer that names its bases.
 
 A block may be coded against bytes of another blob, its base, which may itself be packed. Every part of the file has a
-checksum, so damage is never decoded. docs/format.md is the specification.
+checksum, so damage is never decoded. docs/reference/format.md is the specification.
 """
 
 import io

@@ -20,7 +20,7 @@ _BEFORE_MARKER = re.compile(rf"{LEASES}|\.gitignore|lost\+found|\.DS_Store|[0-9a
 
 
 class StoreFormat(Record, frozen=True):
-    """`store.json`: the oldest format whose readers misread nothing in the store. docs/format.md has each."""
+    """`store.json`: the oldest format whose readers misread nothing in the store. docs/reference/format.md has each."""
 
     format: Literal[1, 2, 3] = 3
 

@@ -2,7 +2,7 @@
 
 A float's exponent is predictable and its low bits are not, so each byte of the elements is compressed in a plane of its
 own. Against a base, the elements are first replaced by how many floats lie between them and the base's.
-docs/format.md is the specification.
+docs/reference/format.md is the specification.
 """
 
 import threading

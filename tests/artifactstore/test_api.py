@@ -17,7 +17,7 @@ def public(thing):
 
 
 def test_every_public_name_is_in_the_manual(store):
-    rows = [line for line in (DOCS / "python-api.md").read_text().splitlines() if line.startswith("| `")]
+    rows = [line for line in (DOCS / "reference" / "python-api.md").read_text().splitlines() if line.startswith("| `")]
     documented = {name for row in rows for name in re.findall(r"`([\w.]+)", row.split(" | ")[0])}
 
     assert public(store) - {"keys"} | {f"keys.{name}" for name in public(store.keys)} == documented

@@ -19,7 +19,7 @@ from tests.support.format_1 import EVALUATORS, unpack
 from tests.support.harms import Snapshot, change_digit, cut_short, delete, flip, one_of_each_kind, put_folder
 from tests.support.stored import add_files
 
-THREAT_MODEL = Path(__file__).parents[3] / "docs" / "threat-model.md"
+THREAT_MODEL = Path(__file__).parents[3] / "docs" / "reference" / "threat-model.md"
 HARMS = [cut_short, flip, change_digit, delete, put_folder]
 
 # What cannot be seen, each with the words in which the threat model says so.

@@ -1,4 +1,4 @@
-"""Any bytes come back exactly, through artstore and through a decoder that knows only docs/format.md."""
+"""Any bytes come back exactly, through artstore and through a decoder that knows only docs/reference/format.md."""
 
 import hashlib
 import json
