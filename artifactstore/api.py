@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     from artifactstore.results.find import SealedResult as SealedResult
     from artifactstore.results.reproductions import Reproduction as Reproduction
     from artifactstore.review import Review as Review
+    from artifactstore.runs.logs import Log
     from artifactstore.runs.status import CellStatus as CellStatus
-    from artifactstore.runs.status import Log
     from artifactstore.runs.status import Status as Status
     from artifactstore.slices.measure import Measured
     from artifactstore.slices.preview import ShownRow
@@ -246,27 +246,17 @@ class Store:
         """
         from artifactstore import sources
 
+        options: dict[str, Any] = {"name": name, "kind": kind, "facts": facts, "select": select}
+        options |= {"parents": _each(parents), "exclude": exclude}
         if not isinstance(source, Path | str):
             from artifactstore.in_memory import in_memory
 
             with in_memory(self._folder.open(create=True)) as memory:
-                return memory.add(
-                    source,
-                    tokenizer,
-                    name=name,
-                    parents=parents,
-                    kind=kind,
-                    facts=facts,
-                    select=select,
-                    exclude=exclude,
-                )
+                return memory.add(source, tokenizer, **options)
         if tokenizer is not None:
             raise BadInputError("`tokenizer` is for a model in memory", hint="Remove it.")
         sources.require_addable(source)
-        volume = self._folder.open(create=True)
-        return sources.add(
-            volume, source, name=name, parents=parents, kind=kind, facts=facts, select=select, exclude=exclude
-        )
+        return sources.add(self._folder.open(create=True), source, **options)
 
     def slice(
         self,
@@ -281,14 +271,14 @@ class Store:
         from artifactstore.slices.build import store_slice
 
         with in_memory(volume := self._folder.open(create=True)) as memory:
-            stored = store_slice(volume, memory.slice({"source": source, **keys}, "the source"), name, parents)
+            stored = store_slice(volume, memory.slice({"source": source, **keys}, "the source"), name, _each(parents))
         return replace(self.resolve(stored.artifact), left_out=stored.left_out)
 
     def average(self, refs: Sequence[str], *, ema: float | None = None, name: str | None = None) -> Artifact:
         """Store the mean of checkpoints or, given oldest first, their exponential average. `ema` weights the newest."""
         from artifactstore.models.average import average
 
-        return average(self._volume, refs, ema=ema, name=name)
+        return average(self._volume, _each(refs), ema=ema, name=name)
 
     def resolve(self, ref: str) -> Artifact:
         """The artifact with this name, `name@vN`, digest or unique digest prefix of at least 8 digits."""
@@ -642,11 +632,11 @@ class Store:
         """Submit a Slurm job array of workers for an approved spec. The jobs read the key from its file."""
         from artifactstore.approval.keys import SigningKey, key_file
         from artifactstore.runs.slurm import SlurmRequest, submit
-        from artifactstore.runs.supervisor import cleared_to_run
+        from artifactstore.runs.supervisor import require_runnable
 
         runner = SigningKey.load(key_file(key, self.root))  # as the jobs will, with nobody to ask for a passphrase
-        approved = cleared_to_run(self._volume, self._fresh(spec), runner)
-        return submit(approved, runner.file, SlurmRequest(workers, partition, gpus, account, cpus, sbatch))
+        approved = require_runnable(self._volume, self._fresh(spec), runner)
+        return submit(approved, runner.file, SlurmRequest(workers, partition, gpus, account, cpus, _each(sbatch)))
 
     def cancel(self, spec: SpecRef) -> None:
         """Stop a spec's workers on every machine. Its approval and finished work stay."""
@@ -669,7 +659,7 @@ class Store:
 
     def logs(self, spec: SpecRef) -> list[Log]:
         """What each attempt at a spec printed, oldest first, and then its Slurm jobs."""
-        from artifactstore.runs.status import logs
+        from artifactstore.runs.logs import logs
 
         return logs(self._volume, self.spec(spec))
 
@@ -706,7 +696,7 @@ class Store:
         from artifactstore.approval.keys import PublicKey
         from artifactstore.audit import audit
 
-        return audit(self._volume, _ref(ref), [PublicKey.from_argument(str(key)) for key in trust])
+        return audit(self._volume, _ref(ref), [PublicKey.from_argument(str(key)) for key in _each(trust)])
 
     def reproduce(
         self,
@@ -731,8 +721,7 @@ class Store:
         def run(own: SpecDocument) -> SealedResult:
             return self._approve_and_eval(PreparedSpec(own, None, None), yes=yes, confirm=confirm, key=key)
 
-        allowed = [allow_loader] if isinstance(allow_loader, str) else allow_loader
-        request = Request(rows, allowed, parse_duration(budget), gpus)
+        request = Request(rows, _each(allow_loader), parse_duration(budget), gpus)
         return reproduce(self._volume, _ref(spec), request, run, self.keys.own(key))
 
     def report(
@@ -777,7 +766,7 @@ class Store:
         from artifactstore.remote.push import PushPlan, push
 
         remote = open_remote(str(to), self._folder.if_any(), to_write=True)
-        plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
+        plan = partial(PushPlan.of_refs, self._volume, _each(refs), with_inputs=with_inputs)
         return push(self._volume, plan, remote, self._consent(key, allow, public=public), deep=deep)
 
     def back_up(
@@ -798,10 +787,8 @@ class Store:
         from artifactstore.remote.backend import open_remote
         from artifactstore.remote.push import PushPlan, push
 
-        remote, consent = (
-            open_remote(str(to), self._folder.if_any(), to_write=True),
-            self._consent(key, allow, public=public),
-        )
+        remote = open_remote(str(to), self._folder.if_any(), to_write=True)
+        consent = self._consent(key, allow, public=public)
         plan = partial(PushPlan.of_store, self._volume, partial(self.keys.own, key), may_be_public=with_inputs)
         return push(self._volume, plan, remote, consent, deep=deep, leave_to_origins=leave_to_origins)
 
@@ -821,7 +808,7 @@ class Store:
 
         remote = open_remote(str(to), self._folder.if_any())
         if refs:
-            plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
+            plan = partial(PushPlan.of_refs, self._volume, _each(refs), with_inputs=with_inputs)
         else:
             plan = partial(PushPlan.of_store, self._volume, partial(self.keys.own, key))
         return check(self._volume, plan, remote, deep=deep, leave_to_origins=leave_to_origins)
@@ -830,7 +817,7 @@ class Store:
         from artifactstore.approval.keys import key_file
         from artifactstore.remote.push import Consent
 
-        return Consent(public, {allow} if isinstance(allow, str) else set(allow), key_file(key, self.root))
+        return Consent(public, set(_each(allow)), key_file(key, self.root))
 
     def pull(self, source: Path | str, refs: Sequence[str] = ()) -> Pulled:
         """Bring in what `refs` mean at a remote, or all that was pushed there."""
@@ -838,7 +825,12 @@ class Store:
         from artifactstore.remote.pull import RemoteIndex, pull
 
         index = RemoteIndex(open_remote(str(source), self._folder.if_any()))  # before a store is made
-        return pull(self._folder.open(create=True), index, refs)
+        return pull(self._folder.open(create=True), index, _each(refs))
+
+
+def _each(given: Any) -> Sequence[Any]:
+    """One value where a list is expected stands for itself, and a string never for its characters."""
+    return [given] if isinstance(given, str | os.PathLike | Artifact) else given
 
 
 def _file(spec: SpecRef) -> Path | None:

@@ -15,7 +15,7 @@ from artifactstore.approval.keys import PublicKey
 from artifactstore.approval.signing import SignedApproval, SignedProvenance
 from artifactstore.approval.trust import Trust
 from artifactstore.caveats import caveats_of
-from artifactstore.results.find import Located, locate_result, read_result
+from artifactstore.results.find import Located, locate_result, read_result, read_result_of
 from artifactstore.results.pulled import approval_behind, read_provenance
 from artifactstore.results.reproductions import Reproduction, read_statement, statement_paths, tally
 from artifactstore.slices.prior_use import held_out_finding, times_evaluated
@@ -136,7 +136,7 @@ def audit(store: Volume, ref: str, trust: Collection[PublicKey] = ()) -> Audit:
         signers = run("signers", lambda: _signers(store, keys, trust, pulled=located.pulled))
     reproductions = _reproductions(store, signed, trust, steps) if signed and signers else ()
 
-    facts = signed.provenance.build_definition.internal_parameters if signed else None
+    facts = signed.facts if signed else None
     return Audit(
         ok=all(step.status in ("ok", "note") for step in steps.values()),
         spec=located.spec,
@@ -149,7 +149,7 @@ def audit(store: Volume, ref: str, trust: Collection[PublicKey] = ()) -> Audit:
         attempts=facts.attempts if facts else (),
         inputs=inputs or [],
         caveats=caveats,
-        finished=signed.provenance.run_details.metadata.finished_on if signed else None,
+        finished=signed.finished if signed else None,
         reproductions=reproductions,
         steps=list(steps.values()),
     )
@@ -159,12 +159,12 @@ def _provenance(store: Volume, located: Located) -> tuple[SignedProvenance, Step
     signed = read_provenance(store, located.spec, located.path)
     if located.result not in (None, signed.result):
         raise IntegrityError(f"It is over another result, {short(signed.result)}")
-    environment = signed.provenance.build_definition.internal_parameters.environment
-    summary = f"signed by {signed.runner.fingerprint} at {signed.provenance.run_details.metadata.finished_on}"
+    environment = signed.facts.environment
+    summary = f"signed by {signed.runner.fingerprint} at {signed.finished}"
     software = ", ".join(f"{name} {version}" for name, version in environment.libraries.items())
     artstore = f"artstore {signed.provenance.run_details.builder.version.get('artstore', FIRST_RELEASE)}"
     details = [f"run by {artstore} on {environment.device} with {software}"]
-    if git := signed.provenance.build_definition.internal_parameters.git:
+    if git := signed.facts.git:
         details.append(f"prepared at the git commit {git}")
     return signed, Step("provenance", "ok", summary, tuple(details))
 
@@ -173,12 +173,10 @@ def _result(store: Volume, digest: Digest, located: Located, signed: SignedProve
     artifact = load_artifact(store, digest)
     if _hash_artifacts(store, {"the result": artifact}):
         raise IntegrityError(f"The files of {short(digest)} are not in this store")
-    result = read_result(artifact)
-    if result.spec != located.spec:
-        raise IntegrityError(f"It is that of spec {short(result.spec)}, not of {short(located.spec)}")
-    if signed and result.environment != signed.provenance.build_definition.internal_parameters.environment:
+    result = read_result_of(located.spec, artifact)
+    if signed and result.environment != signed.facts.environment:
         raise IntegrityError("It names other hardware or libraries than its provenance does")
-    remarks = [f"{cell.model} on {cell.slice} was dropped: {cell.reason}" for cell in result.cells if cell.reason]
+    remarks = [f"{cell.label} was dropped: {cell.reason}" for cell in result.cells if cell.reason]
     remarks += [f"the gate {check.label} is not met" for check in result.gate if not check.met]
     if located.pulled:
         remarks.append("pulled from elsewhere, and not adopted by this store")
@@ -214,7 +212,7 @@ def _inputs(store: Volume, spec: Spec) -> tuple[list[Input], Step]:
 
 
 def _time(signed: SignedProvenance, spec: Spec) -> Step:
-    facts, budget = signed.provenance.build_definition.internal_parameters, spec.limits.budget
+    facts, budget = signed.facts, spec.limits.budget
     summary = f"{duration(facts.seconds_used)} used in {count(len(facts.attempts), 'attempt')}"
     details = tuple(
         f"{each.started}  {each.device}  {each.outcome}" + (f" after {duration(each.seconds)}" if each.seconds else "")
@@ -258,7 +256,7 @@ def _reproductions(
         details = [line for each in found for line in each.lines()]
         unread = f"; {len(paths) - len(found):,} more cannot be read" if paths[len(found) :] else ""
         is_clean = not unread and all(each.findings.outcome == "reproduced" for each in found)
-        status: Status = "ok" if is_clean and any(each.adds_weight for each in found) else "note"
+        status: Status = "ok" if is_clean and any(each.is_independent for each in found) else "note"
         steps[REPRODUCED] = Step(REPRODUCED, status, tally(found) + unread, tuple(details))
     return tuple(found)
 

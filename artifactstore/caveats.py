@@ -54,7 +54,7 @@ def _copies(spec: Spec) -> Iterator[str]:
 def _dropped(result: Result) -> Iterator[str]:
     for cell in result.cells:
         if cell.status == "dropped":
-            yield f"Dropped: {f'{cell.model} on ' if cell.model else ''}{cell.slice}. {cell.reason}"
+            yield f"Dropped: {cell.label}. {cell.reason}"
 
 
 def _quantised(spec: Spec) -> Iterator[Caveat]:

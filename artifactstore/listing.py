@@ -20,7 +20,7 @@ from artifactstore.approval.keys import PublicKey
 from artifactstore.approval.trust import Trust
 from artifactstore.caveats import caveats_of
 from artifactstore.machine import cores
-from artifactstore.results.find import read_result, untrusted_seal
+from artifactstore.results.find import read_result_of, untrusted_seal
 from artifactstore.results.gate import met_by
 from artifactstore.results.pulled import adopt_result, read_provenance
 from artifactstore.specs.history import last_prepared, model_sources
@@ -191,15 +191,14 @@ def _read(store: Volume, digest: Digest) -> Outcome:
     paths = SpecPaths(digest)
     signed, spec = read_provenance(store, digest, paths.seal), load_spec(store, digest).spec
     artifact = load_artifact(store, signed.result)
-    if (result := read_result(artifact)).spec != digest:
-        raise untrusted_seal(digest)
+    result = read_result_of(digest, artifact)
     sources = model_sources(store, digest)
-    date = signed.provenance.run_details.metadata.finished_on
+    date = signed.finished
     read = (paths.seal, paths.spec, manifest_name(artifact.digest), blob_name(artifact.entry(RESULT_FILE).digest))
     return Outcome(
         date,
-        _gate(spec, result, all(check.met for check in result.gate)),
-        signed.provenance.build_definition.internal_parameters.git,
+        _gate(spec, result, result.meets_gate),
+        signed.facts.git,
         signed.runner.openssh,
         list(_lines(spec, result, artifact.digest, date, sources)),
         {each.name: list(artifacts_of(each, sources)) for each in spec.models},
@@ -215,7 +214,7 @@ def artifacts_of(model: Model, sources: Mapping[str, ModelSource]) -> list[Diges
 
 
 def _lines(spec: Spec, result: Result, digest: Digest, date: str, sources: Mapping[str, ModelSource]) -> Iterator[Line]:
-    is_met, best = all(check.met for check in result.gate), {(each.slice, each.best) for each in result.rankings}
+    is_met, best = result.meets_gate, {(each.slice, each.best) for each in result.rankings}
     winners = met_by(spec, result) if spec.any_candidate_will_do else None  # otherwise it is met by all or by none
     gates = {met: _gate(spec, result, met) for met in (True, False)}
     caveats = sum(caveat.weakens for caveat in caveats_of(spec, result))

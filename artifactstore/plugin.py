@@ -67,7 +67,7 @@ class Encoder(Protocol):
 
     @property
     def key(self) -> Digest:
-        """Equal for two encoders that treat every row alike, so that a fleet is tokenised once."""
+        """Equal for two encoders that treat every row alike, so that the models which share it are tokenised once."""
 
     def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterable[TokenRow | str]:
         """Encode a batch of numbered rows, in order. For a row that is left out, give the reason."""

@@ -52,7 +52,7 @@ def _silent(label: str, total: int | None, unit: str) -> AbstractContextManager[
 
 
 @dataclass
-class Task:
+class Progress:
     label: str
     total: int | None
     unit: str
@@ -79,29 +79,29 @@ class Task:
         return size(amount) if self.unit == "bytes" else f"{amount:,.0f} {self.unit}"
 
 
-def painted_by(paint: Callable[[Task, threading.Event], None]) -> Display:
-    """`paint` runs in a thread for each task, until the event says that the task has finished."""
-    painting = threading.Lock()
+def display_with(draw: Callable[[Progress, threading.Event], None]) -> Display:
+    """`draw` runs in a thread for each task, until the event says that the task has finished."""
+    drawing = threading.Lock()
 
     @contextmanager
     def display(label: str, total: int | None, unit: str) -> Iterator[Advance]:
-        task, finished = Task(printable(label), total, unit), threading.Event()
-        if not painting.acquire(blocking=False):  # a task inside another is not shown
+        task, finished = Progress(printable(label), total, unit), threading.Event()
+        if not drawing.acquire(blocking=False):  # a task inside another is not shown
             yield task.advance
             return
-        painter = threading.Thread(target=paint, args=(task, finished), daemon=True)
-        painter.start()
+        thread = threading.Thread(target=draw, args=(task, finished), daemon=True)
+        thread.start()
         try:
             yield task.advance
         finally:
             finished.set()
-            painter.join()
-            painting.release()
+            thread.join()
+            drawing.release()
 
     return display
 
 
-def _rewrite_line(task: Task, finished: threading.Event) -> None:
+def _rewrite_line(task: Progress, finished: threading.Event) -> None:
     width = 0
     while not finished.wait(NOTEBOOK_INTERVAL):
         width = max(width, len(line := f"{task.label}: {task.figures()}"))
@@ -110,4 +110,4 @@ def _rewrite_line(task: Task, finished: threading.Event) -> None:
         print(f"\r{'':{width}}\r", end="", flush=True)
 
 
-_in_a_cell = painted_by(_rewrite_line)
+_in_a_cell = display_with(_rewrite_line)

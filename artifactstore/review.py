@@ -7,7 +7,7 @@ from itertools import groupby
 from artifactstore.approval.approvals import approved_before
 from artifactstore.caveats import caveats_of
 from artifactstore.slices.prior_use import held_out_finding, times_evaluated
-from artifactstore.specs.history import marks
+from artifactstore.specs.history import preparations
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, duration, quoted, size
 from manifests.codec import fingerprint
@@ -15,7 +15,7 @@ from manifests.digest import Digest, short
 from manifests.reproduction import REPRODUCE
 from manifests.spec import Limits, Model, Slice, Spec, SpecDocument
 
-MOST_IN_A_FLEET = 4  # more are shown as one line
+MOST_LISTED = 4  # of the models that one pattern gives; more are shown as one line
 GPUS_IN_A_NODE = 8
 
 Field = tuple[str, str]  # a label, which is empty for a remark on the field before, and its text
@@ -32,7 +32,7 @@ class Review:
 
 def review(store: Volume | None, document: SpecDocument, *, late_gate: bool) -> Review:
     fields = [(label, text) for label, text in _fields(document.spec, store) if text]
-    if document.spec.gate and not (store and marks(store, document.digest)):
+    if document.spec.gate and not (store and preparations(store, document.digest)):
         fields.append(
             ("", "only the store that runs it knows whether these numbers exist already; the result will say")
         )
@@ -63,13 +63,13 @@ def _fields(spec: Spec, store: Volume | None) -> Iterator[Field]:
 
 def _models(spec: Spec) -> Iterator[Field]:
     for _, members in groupby(spec.models, key=lambda model: model.name.partition(".")[0]):
-        fleet = list(members)
-        if len(fleet) > MOST_IN_A_FLEET:
-            kinds = list(dict.fromkeys(map(_describe, fleet)))
+        matches = list(members)
+        if len(matches) > MOST_LISTED:
+            kinds = list(dict.fromkeys(map(_describe, matches)))
             described = "; ".join(kinds[:2]) + (f"; and {len(kinds) - 2} other kinds" if kinds[2:] else "")
-            yield ("Models", f"{len(fleet)}, {fleet[0].name} to {fleet[-1].name}: {described}")
+            yield ("Models", f"{len(matches)}, {matches[0].name} to {matches[-1].name}: {described}")
         else:
-            for model in fleet:
+            for model in matches:
                 role = " (the baseline)" if model.name == spec.baseline != "baseline" else ""
                 yield ("Model", f"{model.name}{role}: {_describe(model)}, {short(model.weights.artifacts[-1])}")
 

@@ -34,8 +34,8 @@ def quoted(value: object) -> str:
 
 def reasons(left_out: Mapping[str, int]) -> str:
     """Counts of rows left out, to end a message with."""
-    listed = ", ".join(f"{number:,} {reason}" for reason, number in sorted(left_out.items()))
-    return f" (left out: {listed})" if listed else ""
+    counts = ", ".join(f"{rows:,} {reason}" for reason, rows in sorted(left_out.items()))
+    return f" (left out: {counts})" if counts else ""
 
 
 def number(value: object) -> str:

@@ -41,6 +41,11 @@ def encode(value: Any) -> bytes:
         raise BadInputError("A value is nested too deeply", hint="Flatten it.") from None
 
 
+def indented(value: Any) -> bytes:
+    """For a file that people open. NaN becomes null."""
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
 def is_too_deep(parsed: Any) -> bool:
     level = [parsed]
     for _ in range(DEEPEST):

@@ -1,6 +1,7 @@
 """Every failure that a user should read rather than debug. Each gives a cause, a next step and an exit code."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -77,6 +78,7 @@ class CancelledError(ArtstoreError):
 
 # What reading a stored record raises when it is damaged or newer.
 UNREADABLE = (IntegrityError, NewerFormatError)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def with_exit_code(code: int, message: str, hint: str) -> ArtstoreError:

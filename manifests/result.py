@@ -8,7 +8,7 @@ import msgspec
 from manifests.codec import Record
 from manifests.digest import Digest
 from manifests.run import Environment
-from manifests.spec import Rule
+from manifests.spec import Rule, cell_label
 
 RESULT_FILE = "result.json"
 ROWS_PARQUET = "rows.parquet"
@@ -120,6 +120,10 @@ class CellResult(msgspec.Struct, frozen=True):
     reason: str | None = None  # why it was dropped
     check: Check | None = None  # none if the engine ran no model
 
+    @property
+    def label(self) -> str:
+        return cell_label(self.model, self.slice)
+
 
 class GateCheck(msgspec.Struct, frozen=True, omit_defaults=True):
     rule: str
@@ -202,6 +206,11 @@ class Result(Record, frozen=True):
     breakdowns: tuple[Breakdown, ...] = ()
     interval_method: str = ""  # empty from 0.1.0, and where the evaluator names none
     format: Literal[1] = 1
+
+    @property
+    def meets_gate(self) -> bool:
+        """Also if it has none."""
+        return all(check.met for check in self.gate)
 
     @property
     def what_was_checked(self) -> str | None:

@@ -157,7 +157,11 @@ class Cell(Part, frozen=True):
 
     @property
     def label(self) -> str:
-        return f"{self.model} on {self.slice}" if self.models else self.slice
+        return cell_label(self.model, self.slice)
+
+
+def cell_label(model: str | None, slice_name: str) -> str:
+    return f"{model} on {slice_name}" if model else slice_name
 
 
 class Limits(Part, frozen=True):
@@ -221,6 +225,9 @@ class Spec(Record, frozen=True, forbid_unknown_fields=True):
         general = [Rule(name, limit) for name, limit in self.gate.items() if isinstance(limit, int | float)]
         tables = {name: table for name, table in self.gate.items() if isinstance(table, dict)}
         return general + [Rule(*each, name) for name, table in tables.items() for each in table.items()]
+
+    def slice_named(self, name: str) -> Slice:
+        return next(each for each in self.slices if each.name == name)
 
     def rules_on(self, slice_name: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.slice in (None, slice_name)]

@@ -96,7 +96,7 @@ def approve(
     trust = Trust(store)
     if trust.ever_had("approver"):
         trust.require(key.public, "approver")
-    if not again and is_approved(store, document):
+    if not again and (earlier := latest_approval(store, document)) and _stays_in_force(earlier):
         return False
     late_gate = ask()
     trust.trust_first(key.public, "approver", "runner")

@@ -18,6 +18,7 @@ from manifests.attestation import (
     FinishedChunks,
     Provenance,
     Resource,
+    RunFacts,
     Signature,
     Statement,
     TimeUsed,
@@ -85,6 +86,14 @@ class SignedProvenance:
         claimed = statement.predicate.build_definition.internal_parameters.runner
         runner = require_signed_by(envelope, claimed, "the result's provenance")
         return cls(envelope, statement.subject[0].digest, runner, statement.predicate)
+
+    @property
+    def facts(self) -> RunFacts:
+        return self.provenance.build_definition.internal_parameters
+
+    @property
+    def finished(self) -> str:
+        return self.provenance.run_details.metadata.finished_on
 
     @property
     def spec(self) -> Digest:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from artifactstore.cli.app import App, complete_ref, pass_app
-from artifactstore.cli.read import show_result
 from artifactstore.cli.run import gpu_numbers, review_and_ask
+from artifactstore.cli.show_result import show_result
 from artifactstore.cli.store import recipe_keys, slice_command
 from manifests.errors import ArtstoreError, RecipeError
 

@@ -14,7 +14,7 @@ import click
 from artifactstore.cli.app import App, common_options
 from artifactstore.cli.progress import display_for
 from artifactstore.progress import shown_on
-from manifests.errors import ArtstoreError
+from manifests.errors import DISK_FULL, ArtstoreError
 
 SECTIONS = {
     "Compare": ("compare",),
@@ -133,7 +133,7 @@ def _explain(error: BaseException, app: App) -> tuple[str, str, int] | None:
 def _explain_refusal(error: OSError, store: Path) -> tuple[str, str]:
     file = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes) else None
     cause = f"{file}: {error.strerror}" if file else error.strerror or str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in DISK_FULL:
         return cause, "Make room, with `artstore rm` and `artstore gc` if you like, then run the command again."
     in_store = file and file.is_relative_to(store)
     if in_store and error.errno in (errno.EACCES, errno.EROFS) and not os.access(store, os.W_OK):

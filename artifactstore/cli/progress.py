@@ -4,7 +4,7 @@ import sys
 import threading
 
 from artifactstore.cli.app import App
-from artifactstore.progress import Display, Task, painted_by
+from artifactstore.progress import Display, Progress, display_with
 from artifactstore.terminal import is_terminal
 
 BAR_DELAY = 0.4  # quick work shows no bar, and does not pay for importing one
@@ -12,11 +12,11 @@ LOG_INTERVAL = 30.0
 
 
 def display_for(app: App) -> Display:
-    def paint(task: Task, finished: threading.Event) -> None:
+    def show(task: Progress, finished: threading.Event) -> None:
         if not app.quiet:  # which is known only once the options have been read
             (_draw if is_terminal(sys.stderr) else _log)(task, finished)
 
-    return painted_by(paint)
+    return display_with(show)
 
 
 def hide_the_hubs_bars(remote: str | None) -> None:
@@ -27,19 +27,23 @@ def hide_the_hubs_bars(remote: str | None) -> None:
         disable_progress_bars()
 
 
-def _log(task: Task, finished: threading.Event) -> None:
+def _log(task: Progress, finished: threading.Event) -> None:
     while not finished.wait(LOG_INTERVAL):
         print(f"{task.label}: {task.figures()}", file=sys.stderr, flush=True)
 
 
-def _draw(task: Task, finished: threading.Event) -> None:
+def _draw(task: Progress, finished: threading.Event) -> None:
     if finished.wait(BAR_DELAY):
         return
+    from rich import progress as rich
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[figures]}")
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+    columns = (
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(20),
+        rich.TextColumn("{task.fields[figures]}"),
+    )
+    with rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
         bar = bars.add_task(task.label, total=task.total, figures="")
         while not finished.wait(0.1):
             bars.update(bar, completed=task.done, figures=task.figures())

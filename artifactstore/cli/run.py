@@ -14,12 +14,13 @@ from artifactstore import Store
 from artifactstore.api import DEFAULT_EXPIRY, DEFAULT_RECIPE, SpecSummary
 from artifactstore.cli.app import App, ask, complete_spec, pass_app
 from artifactstore.cli.progress import hide_the_hubs_bars
-from artifactstore.cli.read import show_result
+from artifactstore.cli.show_result import show_result
 from artifactstore.cli.summary import gate_words
 from artifactstore.terminal import is_terminal, paragraph, table
 from artifactstore.text import count, day, duration
 from manifests.digest import Digest, short
 from manifests.errors import ArtstoreError, BadInputError, GateError, NotApprovedError, NotPushedError
+from manifests.spec import cell_label
 
 if TYPE_CHECKING:
     from artifactstore.api import CellStatus, PreparedSpec, Review, SealedResult, Status
@@ -318,7 +319,7 @@ def _detail(found: "Status") -> Iterator[str]:
         yield ""
         rows = [(each.attempt, each.host, each.device, "; ".join(each.holds) or "starting") for each in found.workers]
         yield from table(["ATTEMPT", "HOST", "DEVICE", "HOLDS"], rows)
-    failures = [f"{cell.model or 'The cell'} on {cell.slice}: {cell.failure}" for cell in found.cells if cell.failure]
+    failures = [f"{cell_label(cell.model, cell.slice)}: {cell.failure}" for cell in found.cells if cell.failure]
     jobs = ", ".join(f"{job} {state}" for job, state in found.jobs.items())
     remarks = [*failures, found.reason if found.reason not in failures else "", jobs and f"Slurm: {jobs}"]
     yield ""

@@ -1,6 +1,5 @@
 """The commands that check and repair a store, and free its room."""
 
-import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from artifactstore.cli.app import App, ask, complete_ref, pass_app
 from artifactstore.terminal import is_terminal, table
 from artifactstore.text import count, listed, printable, size
 from manifests.digest import Digest, short
-from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NewerFormatError
+from manifests.errors import DISK_FULL, ArtstoreError, BadInputError, IntegrityError, NewerFormatError
 
 if TYPE_CHECKING:
     from artifactstore.api import Packing, PrunedArtifact, Pruning, Repairs, Verification
@@ -268,7 +267,7 @@ def _needing_room(store: Store) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
         raise ArtstoreError(
             f"There is no room even to start: {error.strerror}",

@@ -270,7 +270,7 @@ class SpecCheck:
             lost = partial(self._found.rewrite, run.environment, PinnedEnvironment(UNKNOWN, {}))
             self._found.read(run.environment, PinnedEnvironment, by_giving_up(loss, lost))
             return
-        named = signed.provenance.build_definition.internal_parameters.environment
+        named = signed.facts.environment
         computing = named.libraries if self._spec.format == 1 else {"python", *self._spec.evaluator.libraries}
         libraries = {name: version for name, version in named.libraries.items() if name in computing}
         pinned = PinnedEnvironment(named.device, libraries)
@@ -307,7 +307,7 @@ class SpecCheck:
         return True
 
     def _signed_attempt(self, attempt: str) -> AttemptSummary | None:
-        signed = self._signed.provenance.build_definition.internal_parameters.attempts if self._signed else ()
+        signed = self._signed.facts.attempts if self._signed else ()
         return next((each for each in signed if each.id == attempt), None)
 
 

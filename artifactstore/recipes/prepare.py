@@ -22,7 +22,8 @@ from artifactstore.slices.recipe import with_column_keys
 from artifactstore.slices.split import split_caveats
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
-from artifactstore.specs.history import differences, record_prepared, record_without_file, spec_file_of
+from artifactstore.specs.diff import differences
+from artifactstore.specs.history import record_prepared, record_without_file, spec_file_of
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.registry import entry_point, is_built_in, load_evaluator
 from artifactstore.store.refs import read_spec_file

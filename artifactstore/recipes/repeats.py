@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from artifactstore.recipes.prepare import BoundInputs
-from artifactstore.specs.history import marks
+from artifactstore.specs.history import preparations
 from artifactstore.specs.libraries import versions
 from artifactstore.store.cache import Cache, Stamp, stamp_of
 from artifactstore.store.specs import is_sealed, load_spec
@@ -36,7 +36,7 @@ class Repeat:
         libraries = versions([*inputs.evaluator.libraries, *_PLANNING_LIBRARIES])
         self._key = json.dumps([fingerprint(inputs), self._recipe, named, own_code, libraries], default=str)
         spec = _SPECS.recall(self._store, self._key)
-        is_finished = spec and is_sealed(self._store, spec) and marks(self._store, spec)
+        is_finished = spec and is_sealed(self._store, spec) and preparations(self._store, spec)
         return load_spec(self._store, spec) if spec and is_finished else None
 
     def remember(self, spec: Digest) -> None:

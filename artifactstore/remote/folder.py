@@ -33,7 +33,7 @@ from artifactstore.store.disk import BLOCK, flush_batch, fresh_stat, open_fresh,
 from artifactstore.store.refs import identify
 from artifactstore.store.volume import Volume, is_store
 from manifests.artifact import folders_of
-from manifests.errors import ArtstoreError, BadInputError
+from manifests.errors import DISK_FULL, ArtstoreError, BadInputError
 
 ABANDONED_AFTER = 86_400.0  # seconds for which nobody has written to a file that is on its way in
 # What systems leave in a folder that its owner would call empty.
@@ -216,7 +216,7 @@ class FolderRemote(PlainRemote):
             cause = f"{error.filename or self._root}: {error.strerror or error}"
             if error.errno in (errno.EACCES, errno.EROFS):
                 raise BadInputError(cause, hint="Check the permissions of that folder, or name another.") from None
-            step = "Make room on its disk" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check its disk or mount"
+            step = "Make room on its disk" if error.errno in DISK_FULL else "Check its disk or mount"
             raise ArtstoreError(cause, hint=f"{step}, then run the command again; what is finished is kept.") from None
 
 

@@ -83,7 +83,7 @@ def qualified(outcome: str, spec: Spec, result: Result) -> str:
 
 def rule_met(spec: Spec, result: Result) -> str:
     """The words for a rule that is met. They do not speak for a gate that another rule fails."""
-    return qualified("Gate met" if all(check.met for check in result.gate) else "Rule met", spec, result)
+    return qualified("Gate met" if result.meets_gate else "Rule met", spec, result)
 
 
 def gate_rule(check: GateCheck) -> str:

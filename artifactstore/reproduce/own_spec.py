@@ -21,7 +21,7 @@ from artifactstore.results.find import locate_result, read_result
 from artifactstore.results.pulled import approval_behind, read_provenance
 from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
-from artifactstore.specs.history import marks, record_without_file
+from artifactstore.specs.history import preparations, record_without_file
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.registry import entry_point, load_evaluator
 from artifactstore.store.artifacts import load_artifact
@@ -60,11 +60,11 @@ class Request:
 def spec_to_run(store: Volume, ref: str, request: Request) -> SpecDocument:
     """A new one for the result that `ref` means, unless it names such a spec of this store's, to go on with."""
     digest = identify(store, ref)
-    if is_spec(store, digest) and marks(store, digest) and _reproduces(own := load_spec(store, digest)):
+    if is_spec(store, digest) and preparations(store, digest) and _reproduces(own := load_spec(store, digest)):
         return own
     original, result = _signed_result(store, ref)
     _require_sound_names(original.spec)
-    if not marks(store, original.digest):
+    if not preparations(store, original.digest):
         _require_allowed(original.spec, request.allowed_loaders)
     source, same_source = _installed_source(original.spec)
     with store.writing():

@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 def reproduce(store: Volume, ref: str, request: Request, run: Run, key: SigningKey) -> Reproduction:
     findings, provenance = _findings(store, spec_to_run(store, ref, request), run)
     wanted = min(max(cell.rows_wanted for cell in findings.cells), MOST_ROWS_UNASKED)
-    left = request.budget - provenance.provenance.build_definition.internal_parameters.seconds_used
+    left = request.budget - provenance.facts.seconds_used
     if request.rows is None and findings.ok and wanted > max(cell.drawn for cell in findings.cells) and left >= 1:
         _log.warning("The models are too noisy for a shift of 1%% to show in so few rows, so %d are drawn.", wanted)
         larger = spec_to_run(store, findings.result, replace(request, rows=wanted, budget=float(int(left))))
@@ -57,8 +57,8 @@ def _findings(store: Volume, own: SpecDocument, run: Run) -> tuple[Findings, Sig
 
 def _signed(store: Volume, findings: Findings, run: SignedProvenance, key: SigningKey) -> Reproduction:
     """The statement holds the time of the run, so signing it again gives the same."""
-    finished = run.provenance.run_details.metadata.finished_on
-    environment = run.provenance.build_definition.internal_parameters.environment
+    finished = run.finished
+    environment = run.facts.environment
     facts = Reproduced(key.public.openssh, findings, run.spec, finished, environment, version("artstore"))
     signed = SignedReproduction.verify(sign(key, REPRODUCTION_TYPE, [Resource.of("result", findings.result)], facts))
     located = locate_result(store, findings.result)

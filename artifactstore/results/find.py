@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from artifactstore.approval.trust import Trust
 from artifactstore.results.pulled import adopt_pulled, read_provenance
-from artifactstore.specs.history import marks
+from artifactstore.specs.history import preparations
 from artifactstore.store.artifacts import Artifact, Files, find_artifact, has_artifact, load_artifact
 from artifactstore.store.refs import identify
 from artifactstore.store.specs import (
@@ -96,12 +96,12 @@ def locate_result(store: Volume, ref: str) -> Located:
 
 
 def find_result(store: Volume, ref: str) -> SealedResult:
-    artifact = _sealed(store, ref)
-    return SealedResult(artifact, read_result(artifact))
+    artifact = _sealed(store, located := locate_result(store, ref))
+    return SealedResult(artifact, read_result_of(located.spec, artifact))
 
 
 def artifact_or_result(store: Volume, ref: str) -> Artifact:
-    return find_artifact(store, identify(store, ref)) or _sealed(store, ref)
+    return find_artifact(store, identify(store, ref)) or _sealed(store, locate_result(store, ref))
 
 
 def files_to_get(store: Volume, ref: str) -> Files:
@@ -112,9 +112,9 @@ def files_to_get(store: Volume, ref: str) -> Files:
             return Files(artifact, artifact.kind == "result" and locate_result(store, ref).pulled)
         return Files(artifact, pulled=False)
     located = locate_result(store, ref)
-    if located.pulled and not marks(store, located.spec):
+    if located.pulled and not preparations(store, located.spec):
         return Files(load_artifact(store, _pulled_digest(store, located)), pulled=True)
-    return Files(_sealed(store, ref), pulled=False)
+    return Files(_sealed(store, located), pulled=False)
 
 
 def read_result(artifact: Artifact) -> Result:
@@ -122,6 +122,15 @@ def read_result(artifact: Artifact) -> Result:
         raise IntegrityError(f"The result {short(artifact.digest)} has no {RESULT_FILE}")
     with artifact.open(RESULT_FILE) as file:
         return decode(file.read(), Result, f"The {RESULT_FILE} of {short(artifact.digest)}")
+
+
+def read_result_of(spec: Digest, artifact: Artifact) -> Result:
+    if (result := read_result(artifact)).spec != spec:
+        raise IntegrityError(
+            f"The result {short(artifact.digest)} is that of spec {short(result.spec)}, not of {short(spec)}",
+            hint=f"See `artstore audit {short(spec)}`.",
+        )
+    return result
 
 
 def rows_of(result: Artifact) -> "pa.Table":
@@ -146,9 +155,8 @@ def specs_behind(store: Volume, digest: Digest) -> list[Spec]:
     return specs
 
 
-def _sealed(store: Volume, ref: str) -> Artifact:
+def _sealed(store: Volume, located: Located) -> Artifact:
     """This store's own result. A pulled one is adopted if its signers are trusted, and refused otherwise."""
-    located = locate_result(store, ref)
     if located.pulled:
         _adopt_or_refuse(store, located)
     signed = read_provenance(store, located.spec, SpecPaths(located.spec).seal)

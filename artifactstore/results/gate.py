@@ -36,7 +36,7 @@ def judge(spec: Spec, cells: Sequence[CellResult], comparisons: Sequence[Compari
 
 def met_by(spec: Spec, result: Result) -> list[str]:
     """The models for which a result met its gate: none if it has no gate, or if that is not met."""
-    if not result.gate or not all(check.met for check in result.gate):
+    if not result.gate or not result.meets_gate:
         return []
     checks = _by_candidate(spec, _subjects(spec, result.cells, result.comparisons))
     return [name for name, own in checks.items() if all(check.met for check in own)]

@@ -35,7 +35,7 @@ class Reproduction(msgspec.Struct, frozen=True, kw_only=True):
     key: str
     fingerprint: str
     trusted: bool  # as a runner
-    by_the_runner: bool  # of the result itself, so that it adds no second word
+    by_the_runner: bool  # of the result itself, so that it is no independent check
     at: str
     run: Digest  # the signer's own spec
     environment: Environment
@@ -61,7 +61,7 @@ class Reproduction(msgspec.Struct, frozen=True, kw_only=True):
             )
 
     @property
-    def adds_weight(self) -> bool:
+    def is_independent(self) -> bool:
         return self.trusted and not self.by_the_runner
 
     def lines(self) -> Iterator[str]:
@@ -80,10 +80,10 @@ def tally(found: Sequence[Reproduction]) -> str:
     """Keys cost nothing, so those that count are told apart from the rest."""
     parts = []
     for outcome, words in _TALLIED.items():
-        signers = {each.key: each.adds_weight for each in found if each.findings.outcome == outcome}
+        signers = {each.key: each.is_independent for each in found if each.findings.outcome == outcome}
         if signers:
-            weighty = sum(signers.values())
-            parts.append(f"{words} by {count(len(signers), 'key')} ({weighty or 'none'} trusted and not the runner's)")
+            others = sum(signers.values())
+            parts.append(f"{words} by {count(len(signers), 'key')} ({others or 'none'} trusted and not the runner's)")
     return "; ".join(parts) or "no statement is sound"
 
 

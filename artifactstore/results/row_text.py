@@ -26,7 +26,7 @@ from manifests.spec import Spec
 
 QUOTES_A_ROW = "Its message may quote a row, and is only in the log."
 
-_ROWS_A_BEAT = 4096
+_ROWS_PER_HEARTBEAT = 4096
 
 _LONGEST_NAME = 64
 _MOST_WORDS = 4
@@ -49,7 +49,7 @@ def slice_rows(artifact: Artifact, alive: Alive = lambda: None) -> Iterator[Row]
     decode = msgspec.json.Decoder(Row).decode
     with artifact.open(ROWS_FILE) as lines:
         for number, line in enumerate(lines, 1):
-            if not number % _ROWS_A_BEAT:
+            if not number % _ROWS_PER_HEARTBEAT:
                 alive()
             yield decode(line)
 
@@ -96,7 +96,7 @@ def quotes_a_row(store: Volume, spec: Spec, slice_name: str, message: str, alive
         return True
     found = {"".join(match) for match in _FRAGMENT.findall(message)}
     fragments = [each for each in found if not _WORD.fullmatch(each) or f"'{each}'" in message]
-    digest = next(each.artifact for each in spec.slices if each.name == slice_name)
+    digest = spec.slice_named(slice_name).artifact
     with suppress(BadInputError):
         rows = slice_rows(load_artifact(store, digest), alive)
         passages = (passage for row in rows for passage in (*_passages(row), *strings_in([*row.columns.values()])))

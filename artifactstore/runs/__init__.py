@@ -1,1 +1,1 @@
-"""From a recipe to a sealed result: prepare, guardian, worker."""
+"""From an approved spec to its sealed result: workers, their guardians, and the ledger that they share."""

@@ -4,7 +4,6 @@ It runs only under a guardian, with no Hub access and no signing key. It never w
 would spend budget; it exits, and its supervisor starts another if a claim is freed.
 """
 
-import errno
 import faulthandler
 import gc
 import os
@@ -17,12 +16,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-import msgspec
 import psutil
 import pyarrow as pa
 
 from artifactstore.checking import CellChecks
-from artifactstore.plugin import Chunk, Finished, Summary
+from artifactstore.plugin import Chunk
 from artifactstore.runs.devices import fault_in
 from artifactstore.runs.draft import DamagedChunkError, draft_result
 from artifactstore.runs.environment import require_environment
@@ -32,13 +30,11 @@ from artifactstore.runs.ledger import SUMMARY, RunLedger, Task, open_ledger, pro
 from artifactstore.runs.messages import Aborted, Advanced, FailedOnGpu, LaunchArgs, Saved, Working, send
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.specs.libraries import versions
-from artifactstore.specs.registry import ImportedSource, load_evaluator
+from artifactstore.specs.registry import ApprovedEvaluator
 from artifactstore.text import count
 from manifests.digest import Digest, to_hex
-from manifests.errors import UNREADABLE, ArtstoreError, NotApprovedError, StoreBusyError
+from manifests.errors import DISK_FULL, UNREADABLE, ArtstoreError, NotApprovedError, StoreBusyError
 from manifests.run import Environment, Failure
-
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class RestartError(Exception):
@@ -48,10 +44,8 @@ class RestartError(Exception):
 class Evaluation:
     def __init__(self, args: LaunchArgs, ledger: RunLedger, events: int) -> None:
         self._args, self._ledger, self._tell = args, ledger, partial(send, events)
-        self._source = ImportedSource(ledger.approved.document)
-        self._evaluator = load_evaluator(ledger.approved.spec.evaluator.name)
-        self._params = msgspec.convert(ledger.approved.spec.params, self._evaluator.Params)
-        self._compute_params = self._params.for_compute()
+        self._evaluator = ApprovedEvaluator(ledger.approved.document)
+        self._params = self._evaluator.params.for_compute()
         self._models = {model.name: model for model in ledger.approved.spec.models}
         self.inputs = InputFiles(ledger.approved.store)
         self._checks: dict[Digest, CellChecks] = {}
@@ -65,7 +59,7 @@ class Evaluation:
         run = self._ledger.state()
         # Even after a warning: the summary is quick, and all that stands between the work and its result.
         if run.summary_due and self._claim(SUMMARY) and not self._ledger.drafted:
-            draft = partial(draft_result, self._ledger, run, self._summarise, self._alive)
+            draft = partial(draft_result, self._ledger, run, self._evaluator.summarise, self._alive)
             self._perform(SUMMARY, "the summary", draft)
         return self._ledger.drafted or not self.stopping
 
@@ -95,7 +89,7 @@ class Evaluation:
             print(f"Failed {label}: {error.message}")
             self._fail(task, Failure(error.message, error.hint, error.exit_code, True, self._args.attempt), error)
         except (Exception, SystemExit) as error:
-            if isinstance(error, OSError) and error.errno in _DISK_FULL:
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
                 raise
             print(f"Failed {label}:\n{traceback.format_exc()}")
             self._fail(
@@ -128,17 +122,11 @@ class Evaluation:
         )
         checks = self._checks.setdefault(task.key, CellChecks(cell.tokens.tokens))
         try:
-            output = checks.compute(partial(self._evaluator.compute, chunk, self._compute_params))
+            output = checks.compute(partial(self._evaluator.module.compute, chunk, self._params))
         finally:
             self.inputs.require_unchanged(artifacts)  # also after an error, which a changed input would explain
-            self._source.require_approved()
+            self._evaluator.require_approved()
         self._ledger.chunks.save(task.key, task.number, _to_bytes(output), self._args.attempt)
-
-    def _summarise(self, finished: Finished) -> Summary:
-        try:
-            return self._evaluator.summarise(finished, self._params)
-        finally:
-            self._source.require_approved()
 
     def _alive(self) -> None:
         self._tell(Advanced(0))

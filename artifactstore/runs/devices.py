@@ -11,8 +11,9 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import msgspec
@@ -51,6 +52,13 @@ class Device:
 class DeviceRequest:
     gpus: Sequence[int] | None = None  # numbered as CUDA numbers the visible ones; None for all
     jobs: int | None = None  # this many evaluators on the CPU
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and not (isinstance(self.jobs, Integral) and self.jobs >= 1):
+            raise BadInputError(f"`jobs` is {self.jobs!r}", hint="Give the number of evaluators, from 1.")
+        is_numbers = isinstance(self.gpus, Collection) and all(isinstance(each, Integral) for each in self.gpus)
+        if self.gpus is not None and not is_numbers:
+            raise BadInputError(f"`devices` is {self.gpus!r}", hint="Give a list of GPU numbers, such as [0, 1].")
 
 
 class _Gpu(msgspec.Struct, frozen=True):
@@ -109,7 +117,7 @@ def _try_gpus(entries: Sequence[str] = ()) -> list[_Gpu]:
     done = subprocess.run([sys.executable, "-P", _TRIAL, *entries], stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ArtstoreError(f"torch could not look for GPUs: {said}", hint=f"Mend torch or the driver. {_USE_THE_CPU}")
+        raise ArtstoreError(f"torch could not look for GPUs: {said}", f"Reinstall torch or the driver. {_USE_THE_CPU}")
     lines = (line for line in done.stdout.splitlines() if line.startswith(b'{"variable"'))  # drivers print too
     return [msgspec.json.decode(line, type=_Gpu) for line in lines]
 
@@ -131,8 +139,8 @@ def _sound(gpus: dict[int, _Gpu], spec: Spec) -> list[tuple[int, _Gpu]]:
         problem = (
             f"The spec needs {count(spec.limits.gpus, 'GPU')} for each evaluator, and this worker has {len(sound)}"
         )
-        mend = "Free or mend the GPU" if faults else "Check the build of torch and CUDA_VISIBLE_DEVICES"
-        hint = f"{mend}, or use another machine. Nothing was spent. {'' if spec.limits.needs_gpu else _USE_THE_CPU}"
+        step = "Free or repair the GPU" if faults else "Check the build of torch and CUDA_VISIBLE_DEVICES"
+        hint = f"{step}, or use another machine. Nothing was spent. {'' if spec.limits.needs_gpu else _USE_THE_CPU}"
         raise ArtstoreError("\n".join([problem, *faults]), hint.strip())
     for fault in faults:
         _log.warning("%s. The other GPUs go on.", fault.rstrip("."))

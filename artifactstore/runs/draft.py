@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
@@ -19,15 +18,14 @@ from artifactstore.checking import check_in, combined
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.privacy import HIDDEN, secrets_in_environment, with_strings, without_paths
 from artifactstore.results.gate import judge
-from artifactstore.results.row_text import QUOTES_A_ROW, quotes_a_row, slices_have_private_labels
+from artifactstore.results.row_text import QUOTES_A_ROW, quotes_a_row, slice_rows, slices_have_private_labels
 from artifactstore.runs.environment import for_result
 from artifactstore.runs.ledger import CellState, RunLedger, RunState
-from artifactstore.slices.stored import read_batches
 from artifactstore.sources import add
 from artifactstore.specs.inputs import InputFiles
 from artifactstore.store import records
 from artifactstore.store.artifacts import load_artifact
-from manifests.codec import decode
+from manifests.codec import decode, indented
 from manifests.digest import Digest
 from manifests.result import RESULT_FILE, CellResult, Check, Result
 from manifests.rows import Row
@@ -65,9 +63,9 @@ def result_files(
             if state.key not in checks:  # the summary did not read it to its end
                 deque(cell.outputs(), maxlen=0)
         published = _publishable(ledger, _result(ledger, now, summary, checks), summary.caveats, alive)
-        text = msgspec.json.encode(published)  # NaN becomes null
+        text = indented(published)
         decode(text, Result, "The evaluator's summary")  # what is sealed must open again
-        (folder / RESULT_FILE).write_bytes(msgspec.json.format(text) + b"\n")
+        (folder / RESULT_FILE).write_bytes(text)
         yield folder
 
 
@@ -88,14 +86,11 @@ def _outputs(
 
 
 def _rows(approved: ApprovedSpec, alive: Callable[[], None], slice_name: str) -> Iterator[Row]:
-    digest = next(each.artifact for each in approved.spec.slices if each.name == slice_name)
-    for batch in read_batches(load_artifact(approved.store, digest)):
-        alive()
-        yield from (row for _, row in batch)
+    return slice_rows(load_artifact(approved.store, approved.spec.slice_named(slice_name).artifact), alive)
 
 
 def _forget_damaged(ledger: RunLedger) -> int:
-    """Find them all now, so that one restart mends them all."""
+    """Find them all now, so that one restart computes them all again."""
     cells = ledger.state().cells
     return sum(ledger.chunks.read(state.key, number) is None for state in cells for number in state.finished)
 

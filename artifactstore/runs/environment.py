@@ -60,10 +60,10 @@ def for_result(pinned: Environment) -> Environment:
 
 def _with_memory(approved: ApprovedSpec, devices: Sequence[Device]) -> list[Device]:
     needed = approved.spec.memory_bytes
-    if roomy := [device for device in devices if device.memory >= needed]:
-        for device in (device for device in devices if device not in roomy):
+    if large_enough := [device for device in devices if device.memory >= needed]:
+        for device in (device for device in devices if device not in large_enough):
             _log.warning("%s is not used, since it has only %s of memory free.", device.label, size(device.memory))
-        return roomy
+        return large_enough
     raise ArtstoreError(
         f"The models need {size(needed)} of memory, and {devices[0].label} has {size(devices[0].memory)} free",
         hint="Use a larger device or fewer --jobs, or set a smaller dtype or more limits.gpus in the recipe.",

@@ -115,7 +115,7 @@ class _PaidTime:
         self.began, self.ended = time.monotonic(), math.inf
         self.is_spent = False
         # It stays this far ahead, so that when no ticket is left there is still time to warn the evaluator.
-        self.lead = max(budget.stretch / self._devices / 2, 1.0)
+        self.lead = max(budget.ticket_seconds / self._devices / 2, 1.0)
 
     @property
     def until(self) -> float:

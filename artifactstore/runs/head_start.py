@@ -21,9 +21,9 @@ LONGEST_WAIT = 600.0  # so that a question left unanswered holds no memory for l
 
 _LIBRARIES = ("transformers.modeling_utils", "transformers.modeling_layers", "transformers.models.auto.modeling_auto")
 
-Guardian = subprocess.Popen[bytes]
+Process = subprocess.Popen[bytes]
 
-_waiting: ContextVar[list[tuple[Mapping[str, str], Guardian]] | None] = ContextVar("waiting", default=None)
+_waiting: ContextVar[list[tuple[Mapping[str, str], Process]] | None] = ContextVar("waiting", default=None)
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def head_start(request: DeviceRequest) -> Iterator[Callable[[], None]]:
             variables = cpu_variables(request.jobs or 1)
             waiting.append((variables, _start(EARLY, variables)))
 
-    waiting: list[tuple[Mapping[str, str], Guardian]] = []
+    waiting: list[tuple[Mapping[str, str], Process]] = []
     token = _waiting.set(waiting)
     try:
         yield start
@@ -45,7 +45,7 @@ def head_start(request: DeviceRequest) -> Iterator[Callable[[], None]]:
             process.communicate()  # which closes its pipe, and so ends it
 
 
-def start_guardian(args: LaunchArgs, variables: Mapping[str, str]) -> Guardian:
+def start_guardian(args: LaunchArgs, variables: Mapping[str, str]) -> Process:
     """The one that has a head start on this kind of device, or else a new one."""
     waiting = _waiting.get()
     if waiting and waiting[-1][0] == variables and waiting[-1][1].poll() is None:
@@ -57,7 +57,7 @@ def start_guardian(args: LaunchArgs, variables: Mapping[str, str]) -> Guardian:
     return _start(args.text, variables)
 
 
-def _start(argument: str, variables: Mapping[str, str]) -> Guardian:
+def _start(argument: str, variables: Mapping[str, str]) -> Process:
     return subprocess.Popen(
         command("guardian", argument),
         stdin=subprocess.PIPE,

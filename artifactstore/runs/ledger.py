@@ -33,7 +33,7 @@ from manifests.run import Attempt, ChunkRecord, Ending, Environment, Failure, Ou
 from manifests.spec import Cell, SpecDocument
 
 TICKETS = 200  # so that a restart forfeits about half a per cent of the budget
-SHORTEST, LONGEST = 1.0, 30.0
+SHORTEST_TICKET, LONGEST_TICKET = 1.0, 30.0
 LEAST_SILENCE = 5.0
 
 _VARYING = re.compile(r"0x[0-9a-f]+|\S*/\S+")  # addresses and paths
@@ -48,19 +48,19 @@ class Budget:
     def __init__(self, approved: ApprovedSpec) -> None:
         self._store, self._folder = approved.store, approved.paths.tickets
         self._total = approved.spec.limits.budget
-        self.stretch = min(max(self._total / TICKETS, SHORTEST), LONGEST)  # what one ticket buys
+        self.ticket_seconds = min(max(self._total / TICKETS, SHORTEST_TICKET), LONGEST_TICKET)
         self._sold = records.log_length(self._store, self._folder)
         self._unflushed: deque[str] = deque()
 
     @property
     def silence_limit(self) -> float:
         """How long a process may be silent before it counts as frozen. Long runs can afford to wait longer."""
-        return max(self.stretch, LEAST_SILENCE)
+        return max(self.ticket_seconds, LEAST_SILENCE)
 
     def left(self) -> float:
         while records.exists(self._store, f"{self._folder}/{self._sold}"):
             self._sold += 1
-        return max(round(self._total - self._sold * self.stretch, 6), 0.0)
+        return max(round(self._total - self._sold * self.ticket_seconds, 6), 0.0)
 
     def buy(self, attempt: str) -> float:
         """The seconds of device time bought, which are 0 once the budget is spent. It waits for no flush."""
@@ -68,7 +68,7 @@ class Budget:
             path, self._sold = f"{self._folder}/{self._sold}", self._sold + 1  # sold either way
             if records.create(self._store, path, Ticket(attempt), flush=False):
                 self._unflushed.append(path)
-                return min(left, self.stretch)
+                return min(left, self.ticket_seconds)
         return 0.0
 
     def flush(self) -> None:
@@ -93,6 +93,9 @@ class Attempts:
     def end(self, attempt: str, outcome: Outcome, detail: str = "", seconds: float | None = None) -> None:
         ending = Ending(outcome, round(self.seconds(attempt) if seconds is None else seconds, 3), detail)
         records.create(self._store, self.file(attempt, "ended.json"), ending)
+
+    def end_as_lost(self, attempt: str) -> None:
+        self.end(attempt, "lost", "its guardian died or went silent")
 
     def file(self, attempt: str, name: str) -> str:
         return f"{self._folder}/{attempt}/{name}"
@@ -150,7 +153,7 @@ class Attempts:
         for attempt in self.live():
             # Twice the limit, so that by now a frozen guardian's keeper has killed its evaluator.
             if has_died(attempt) or self._is_silent(attempt.id, 2 * silence_limit):
-                self.end(attempt.id, "lost", "its guardian died or went silent")
+                self.end_as_lost(attempt.id)
 
     def _is_silent(self, attempt: str, seconds: float) -> bool:
         """A disk that stalls delays every heartbeat, so this process's own waits for the disk do not count."""
@@ -170,7 +173,8 @@ def charge(approved: ApprovedSpec, told: Iterable[AttemptSummary]) -> float:
     for each in told:
         if not re.fullmatch(ATTEMPT_NAME, each.id) or ((known := attempts.record(each.id)) and known.process):
             continue
-        while paid[each.id] * budget.stretch < max(each.seconds or 0, budget.stretch) and budget.buy(each.id):
+        owed = max((each.seconds or 0) / budget.ticket_seconds, 1)
+        while paid[each.id] < owed and budget.buy(each.id):
             paid[each.id] += 1
         budget.flush()
         if paid[each.id]:  # every attempt on record has bought a ticket
@@ -250,11 +254,11 @@ class Failures:
         """The tasks that will not be tried again, each with its last failure."""
         for task in set(records.names(self._store, self._folder, TASK_NAME)) - self._given_up.keys():
             history = records.read_log(self._store, f"{self._folder}/{task}", Failure)
-            if self._hopeless(history):
+            if self._is_final(history):
                 self._given_up[task] = history[-1]
         return self._given_up
 
-    def _hopeless(self, history: list[Failure]) -> bool:
+    def _is_final(self, history: list[Failure]) -> bool:
         repeated = len({_VARYING.sub("", failure.message) for failure in history}) < len(history)
         return repeated or len(history) >= self._allowed or any(failure.permanent for failure in history)
 
@@ -309,16 +313,16 @@ def resume(approved: ApprovedSpec) -> None:
 
 
 def is_cancelled(approved: ApprovedSpec) -> bool:
-    return _marks(approved) % 2 == 1
+    return _switches(approved) % 2 == 1
 
 
 def _switch(approved: ApprovedSpec, cancelled: bool) -> None:
-    if (marks := _marks(approved)) % 2 != cancelled:
-        records.create(approved.store, f"{approved.paths.cancels}/{marks}", Mark())
+    if (number := _switches(approved)) % 2 != cancelled:
+        records.create(approved.store, f"{approved.paths.cancels}/{number}", Mark())
 
 
-def _marks(approved: ApprovedSpec) -> int:
-    """They are numbered, and cancel and resume by turns."""
+def _switches(approved: ApprovedSpec) -> int:
+    """The entries of this log cancel and resume in turn."""
     return records.log_length(approved.store, approved.paths.cancels)
 
 

@@ -11,7 +11,7 @@ from artifactstore.approval.keys import PublicKey
 from artifactstore.store.specs import load_spec
 from artifactstore.store.volume import Volume
 from manifests.digest import Digest
-from manifests.errors import ArtstoreError, NotApprovedError
+from manifests.errors import ArtstoreError, NotApprovedError, with_exit_code
 from manifests.run import Failure, Outcome
 
 
@@ -77,7 +77,7 @@ class FailedOnGpu(_Event, frozen=True):
 
 
 class Aborted(_Event, frozen=True):
-    """Something that is not the evaluator's fault and that a restart would not mend, such as a full disk."""
+    """Something that is not the evaluator's fault and that a restart would not fix, such as a full disk."""
 
     message: str
     hint: str
@@ -88,6 +88,9 @@ class Aborted(_Event, frozen=True):
         if isinstance(error, ArtstoreError):
             return cls(error.message, error.hint, error.exit_code)
         return cls(str(error), "Check the store's free space and permissions. Finished work is kept.", 1)
+
+    def as_error(self) -> ArtstoreError:
+        return with_exit_code(self.exit_code, self.message, self.hint)
 
 
 class Ended(_Event, frozen=True):

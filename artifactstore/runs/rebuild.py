@@ -25,15 +25,16 @@ from artifactstore.runs.keeper import die_with_parent
 from artifactstore.runs.ledger import RunLedger, open_ledger
 from artifactstore.runs.messages import Aborted, send
 from artifactstore.specs.history import require_prepared
-from artifactstore.specs.registry import ImportedSource, load_evaluator, require_current
+from artifactstore.specs.registry import ApprovedEvaluator, require_current
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.hashing import hash_file
 from artifactstore.store.specs import SpecPaths, load_spec
 from artifactstore.store.volume import Volume
 from artifactstore.text import duration
 from manifests.artifact import Entry, Manifest
+from manifests.codec import indented
 from manifests.digest import Digest, digest_of
-from manifests.errors import ArtstoreError, IntegrityError, with_exit_code
+from manifests.errors import ArtstoreError, IntegrityError
 from manifests.result import RESULT_FILE
 
 MOST_GUESSES = 1_024
@@ -41,13 +42,13 @@ MOST_GUESSES = 1_024
 
 def can_rebuild(store: Volume, spec: Digest) -> bool:
     with suppress(ArtstoreError):
-        _cleared(store, spec)
+        _rebuildable(store, spec)
         return True
     return False
 
 
 def rebuild(store: Volume, spec: Digest) -> None:
-    budget = _cleared(store, spec)[0].approved.spec.limits.budget
+    budget = _rebuildable(store, spec)[0].approved.spec.limits.budget
     command = [sys.executable, "-P", "-m", __name__, str(store.root), spec]
     with tempfile.TemporaryFile() as log:
         process, events = start_keeper(command, time.monotonic() + budget, log)
@@ -56,12 +57,12 @@ def rebuild(store: Volume, spec: Digest) -> None:
         aborted = [event for event in events.read() if isinstance(event, Aborted)]
         os.close(events.fileno())
     if aborted:
-        raise with_exit_code(aborted[0].exit_code, aborted[0].message, aborted[0].hint)
+        raise aborted[0].as_error()
     if code:
         raise ArtstoreError(f"The summary crashed, or did not end within the spec's budget of {duration(budget)}")
 
 
-def _cleared(store: Volume, spec: Digest) -> tuple[RunLedger, SignedProvenance]:
+def _rebuildable(store: Volume, spec: Digest) -> tuple[RunLedger, SignedProvenance]:
     """The ledger of the signed run, if its evaluator may still run here and its chunks and slices are on record."""
     document, signed = load_spec(store, spec), read_provenance(store, spec, SpecPaths(spec).seal)
     require_prepared(store, document)
@@ -77,20 +78,13 @@ def _cleared(store: Volume, spec: Digest) -> tuple[RunLedger, SignedProvenance]:
 
 
 def _rebuild_here(store: Volume, spec: Digest) -> None:
-    from artifactstore.plugin import Finished, Summary
     from artifactstore.runs.draft import DamagedChunkError, result_files
     from artifactstore.sources import add
 
-    def summarise(finished: Finished) -> Summary:
-        try:
-            return evaluator.summarise(finished, msgspec.convert(finished.spec.params, evaluator.Params))
-        finally:
-            source.require_approved()
-
-    ledger, signed = _cleared(store, spec)
-    source, evaluator = ImportedSource(ledger.approved.document), load_evaluator(ledger.approved.spec.evaluator.name)
+    ledger, signed = _rebuildable(store, spec)
+    evaluator = ApprovedEvaluator(ledger.approved.document)
     try:
-        with result_files(ledger, ledger.state(), summarise, alive=lambda: None) as folder:
+        with result_files(ledger, ledger.state(), evaluator.summarise, alive=lambda: None) as folder:
             (folder / RESULT_FILE).write_bytes(_signed_result_file(ledger, signed, folder))
             add(store, folder, kind="result")
     except DamagedChunkError:
@@ -112,7 +106,7 @@ def _result_files(ledger: RunLedger, signed: SignedProvenance, result: dict[str,
     """What result.json may have been. It also tells the history of its run, which has gone on since."""
     with suppress(ArtstoreError), load_artifact(ledger.approved.store, signed.result).open(RESULT_FILE) as stored:
         yield stored.read()
-    named = signed.provenance.build_definition.internal_parameters.environment.libraries
+    named = signed.facts.environment.libraries
     pinned = ledger.environment.libraries
     order = ["python", *sorted(named.keys() - pinned.keys()), *pinned]  # as `for_result` lists them
     result["environment"]["libraries"] = {name: named[name] for name in order}
@@ -124,7 +118,7 @@ def _result_files(ledger: RunLedger, signed: SignedProvenance, result: dict[str,
         for cell, attempts in zip(result["cells"], writers, strict=True):
             if cell["status"] == "complete":
                 cell["reused_chunks"] = sum(each not in unbroken and each not in at_work for each in attempts)
-        yield msgspec.json.format(msgspec.json.encode(result)) + b"\n"
+        yield indented(result)
 
 
 def _main(store: str, spec: str, events: str) -> NoReturn:

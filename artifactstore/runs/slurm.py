@@ -138,10 +138,8 @@ def _needs(approved: ApprovedSpec, request: SlurmRequest, nodes: Sequence[Nodes]
     evaluators = max(gpus // spec.limits.gpus, 1)
     cores = evaluators * (CORES_WITH_A_GPU if gpus else CORES_WITHOUT)
     side_by_side = sum(each.count * each.cores for each in nodes) // request.workers
-    megabytes, largest = (
-        evaluators * (spec.memory_bytes * 3 // 2 + WORKING_MEMORY) >> 20,
-        max(each.megabytes for each in nodes),
-    )
+    megabytes = evaluators * (spec.memory_bytes * 3 // 2 + WORKING_MEMORY) >> 20
+    largest = max(each.megabytes for each in nodes)
     return {
         "time": min(minutes, *(each.minutes for each in nodes)),
         "cpus-per-task": max(min(cores, side_by_side, max(each.cores for each in nodes)), 1),

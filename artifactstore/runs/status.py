@@ -1,11 +1,9 @@
-"""Where a spec stands and what its attempts printed, read from its records without changing any."""
+"""Where a spec stands, read from its records without changing any."""
 
-import os
 import shlex
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 from artifactstore.approval.approvals import ApprovedSpec, approved_spec, earlier_approvals, latest_approval
@@ -15,17 +13,15 @@ from artifactstore.runs.ledger import (
     CellState,
     RunLedger,
     RunState,
-    attempts_of,
     has_died,
     is_cancelled,
     open_ledger,
 )
-from artifactstore.runs.slurm import job_logs, queued_jobs
-from artifactstore.specs.history import marks
+from artifactstore.runs.slurm import queued_jobs
+from artifactstore.specs.history import preparations
 from artifactstore.specs.registry import why_outdated
 from artifactstore.store.specs import load_spec, sealed_digest, stored_specs
 from artifactstore.store.volume import Volume
-from artifactstore.text import duration
 from manifests.digest import Digest, short
 from manifests.errors import UNREADABLE, ArtstoreError, NotApprovedError
 from manifests.run import Attempt
@@ -36,8 +32,6 @@ LONG_SILENCE = 600.0
 State = Literal[
     "unapproved", "queued", "running", "cancelled", "failed", "out of budget", "outdated", "finished", "unreadable"
 ]
-
-MOST_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,7 @@ def _status(store: Volume, document: SpecDocument) -> Status:
     found = Status(
         spec=document.digest,
         evaluator=spec.evaluator.name,
-        recipe=next((mark.label for mark in marks(store, document.digest)), None),
+        recipe=next((record.label for record in preparations(store, document.digest)), None),
         state="queued",
         cells=[CellStatus(cell.model, cell.slice, cell.chunks, 0) for cell in spec.cells],
         budget=spec.limits.budget,
@@ -195,33 +189,3 @@ def _seconds_to_finish(ledger: RunLedger, run: RunState, workers: int) -> float 
         return None
     used = sum(ledger.attempts.seconds(attempt.id) for attempt in ledger.attempts.all())
     return round(used / ledger.approved.spec.limits.gpus / computed * len(run.waiting) / workers, 1)
-
-
-@dataclass(frozen=True)
-class Log:
-    title: str
-    outcome: str | None  # None for a Slurm job's own output
-    file: str
-    text: str
-
-
-def logs(store: Volume, document: SpecDocument) -> list[Log]:
-    found = []
-    for run, attempt in attempts_of(store, document.digest):
-        ending = run.ending(attempt.id)
-        outcome = ending.outcome if ending else "running"
-        title = f"Attempt {attempt.id}, {attempt.device} of {attempt.host}, {attempt.started}: {outcome}"
-        title += f" after {duration(ending.seconds)}. {ending.detail}".rstrip(". ") if ending else ""
-        found.append(_log(title, outcome, store.root / run.file(attempt.id, "log")))
-    if approved := latest_approval(store, document):
-        found += [_log(f"Slurm job {file.stem}", None, file) for file in job_logs(approved)]
-    return found
-
-
-def _log(title: str, outcome: str | None, file: Path) -> Log:
-    if not (file.is_file() and os.access(file, os.R_OK)):  # Slurm writes its output with the submitter's umask
-        return Log(title, outcome, str(file), "(only its owner may read it)\n" if file.is_file() else "")
-    with file.open("rb") as stream:
-        skipped = stream.seek(max(0, file.stat().st_size - MOST_BYTES))
-        text = stream.read().decode(errors="replace")
-    return Log(title, outcome, str(file), (f"(the start is in {file})\n" if skipped else "") + text)

@@ -39,7 +39,7 @@ from manifests.errors import ArtstoreError, CancelledError, DeadlineError, with_
 from manifests.run import Outcome
 from manifests.spec import SpecDocument
 
-FRUITLESS_STARTS = 3  # in a row; whatever kills the evaluator that often will go on doing so
+MOST_FAILED_STARTS = 3  # in a row, with no task settled; whatever kills the evaluator that often will go on doing so
 POLL = 0.5
 HEARTBEAT = 0.5
 
@@ -59,7 +59,7 @@ def evaluate(
     with keeping(store, document.digest):  # also while no attempt's heartbeat is going
         adopt_pulled(store, document)
         while not is_sealed(store, document.digest):
-            approved = cleared_to_run(store, document, key)
+            approved = require_runnable(store, document, key)
             adopt_pulled(store, document)  # the key that signed them may only now have become trusted
             ledger, devices = join(approved, choose_devices(request, document.spec))
             joined(ledger)
@@ -74,10 +74,10 @@ def evaluate(
 def resume_if_cancelled(store: Volume, document: SpecDocument, key: SigningKey) -> None:
     approved = latest_approval(store, document)
     if approved and is_cancelled(approved) and not is_sealed(store, document.digest):
-        resume(cleared_to_run(store, document, key))
+        resume(require_runnable(store, document, key))
 
 
-def cleared_to_run(store: Volume, document: SpecDocument, key: SigningKey) -> ApprovedSpec:
+def require_runnable(store: Volume, document: SpecDocument, key: SigningKey) -> ApprovedSpec:
     require_prepared(store, document)
     require_current(document)
     approved = approved_spec(store, document)
@@ -186,7 +186,7 @@ class GuardianPool:
         attempts = self._ledger.attempts
         if attempts.record(guardian.attempt) and not attempts.ending(guardian.attempt):
             with suppress(OSError):  # on a full disk, the next supervisor ends it
-                attempts.end(guardian.attempt, "lost", "its guardian died or went silent")
+                attempts.end_as_lost(guardian.attempt)
         end_dead_scratch(self._ledger.approved.store.disk)
         return guardian
 
@@ -205,7 +205,7 @@ class _Supervisor:
         self._ledger, self._budget, self._pool, self._key = ledger, budget, pool, key
         self._approved = ledger.approved
         self._name = short(ledger.approved.document.digest)
-        self._fruitless = 0
+        self._failed_starts = 0
 
     def run(self, wait: bool) -> None:
         """Returns when the spec is sealed or a newer approval is in force; without `wait`, also when idle."""
@@ -257,7 +257,7 @@ class _Supervisor:
             label, failure = run.failure
             failed = sum(state.failure is not None for state in run.cells)
             message = f"{label} failed" + (f", the first of {failed} cells" if failed > 1 else "")
-            hint = failure.hint or f"See `artstore logs {self._name}`. To try again once it is mended: {again}"
+            hint = failure.hint or f"See `artstore logs {self._name}`. To try again once it is fixed: {again}"
             raise with_exit_code(failure.exit_code, f"{message}: {failure.message}", hint)
         if not self._budget.left() and not self._ledger.attempts.live() and not self._ledger.drafted:
             raise DeadlineError(
@@ -268,19 +268,19 @@ class _Supervisor:
 
     def _judge_ending(self, guardian: GuardianProcess) -> None:
         if guardian.aborted and not self._approved.replaced:
-            raise with_exit_code(guardian.aborted.exit_code, guardian.aborted.message, guardian.aborted.hint)
+            raise guardian.aborted.as_error()
         went_wrong = guardian.failed or guardian.outcome in ("failed", "stalled")
         if guardian.device.gpus and went_wrong and self._retire_if_faulty(guardian):
             return
         if guardian.failed:
             self._ledger.failures.record(guardian.failed.task, guardian.failed.failure)
         if guardian.settled_a_task or guardian.failed:
-            self._fruitless = 0
+            self._failed_starts = 0
         elif guardian.outcome in ("lost", "failed", "stalled", "terminated"):
-            self._fruitless += 1
-        if self._fruitless >= FRUITLESS_STARTS * (len(self._pool.idle) + len(self._pool.guardians)):
+            self._failed_starts += 1
+        if self._failed_starts >= MOST_FAILED_STARTS * (len(self._pool.idle) + len(self._pool.guardians)):
             raise ArtstoreError(
-                f"{self._fruitless} attempts in a row ended without finishing a chunk, "
+                f"{self._failed_starts} attempts in a row ended without finishing a chunk, "
                 f"the last as `{guardian.outcome}`",
                 hint=f"See `artstore logs {self._name}`. A machine that is out of memory kills it without a word.",
             )
@@ -293,7 +293,7 @@ class _Supervisor:
         if not self._pool.idle and not self._pool.guardians:
             raise ArtstoreError(
                 f"{device.label} has failed, and this worker has no other GPU: {fault}",
-                hint="Finished work is kept, and no chunk counts as failed. Mend the GPU, or use another machine.",
+                hint="Finished work is kept, and no chunk counts as failed. Repair the GPU, or use another machine.",
             )
         _log.warning("%s has failed, and is retired: %s. The other GPUs go on.", device.label, fault.rstrip("."))
         return True

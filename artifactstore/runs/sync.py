@@ -35,9 +35,9 @@ from manifests.trust import Role
 
 # Pushes come a tenth of the time so far apart, within these limits. The Hub takes only so many commits in an hour.
 SHORTEST_GAP, LONGEST_GAP = 2.0, 120.0
-PATIENCE = 60.0  # for a remote from which no byte comes and to which none goes
-PATIENCE_WHEN_STOPPED = 15.0
-REMINDERS_APART = 600.0
+IDLE_TIMEOUT = 60.0  # for a remote from which no byte comes and to which none goes
+IDLE_TIMEOUT_WHEN_STOPPED = 15.0
+WARNING_INTERVAL = 600.0
 
 _log = logging.getLogger(__name__)
 
@@ -60,21 +60,21 @@ class Sync:
 
     def __enter__(self) -> Self:
         try:
-            self._thread.start(self._take).wait(PATIENCE)
-        except (BadInputError, IntegrityError):  # waiting would not mend these, and nothing has been spent yet
+            self._thread.start(self._take).wait(IDLE_TIMEOUT)
+        except (BadInputError, IntegrityError):  # waiting would not fix these, and nothing has been spent yet
             raise
         except ArtstoreError as error:
             self._warn(error)
-        threading.Thread(target=self._push_now_and_then, daemon=True).start()
+        threading.Thread(target=self._push_periodically, daemon=True).start()
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
         self._ended.set()
         if failure and not self._ledger:
             return
-        patience = PATIENCE if isinstance(failure, Exception | None) else PATIENCE_WHEN_STOPPED
+        timeout = IDLE_TIMEOUT if isinstance(failure, Exception | None) else IDLE_TIMEOUT_WHEN_STOPPED
         try:
-            self._thread.start(self._finish).wait(patience)
+            self._thread.start(self._finish).wait(timeout)
         except ArtstoreError as error:
             message = f"{self._not_pushed()}: {error.message}"
             hint = f"Keep this store. {error.hint}"
@@ -94,26 +94,26 @@ class Sync:
     def _is_sealed(self) -> bool:
         return is_sealed(self._store, self._document.digest)
 
-    def _push_now_and_then(self) -> None:
+    def _push_periodically(self) -> None:
         began = time.monotonic()
         while not self._ended.wait(min(max((time.monotonic() - began) / 10, SHORTEST_GAP), LONGEST_GAP)):
-            turn = self._thread.start(self._catch_up)
-            while not self._ended.is_set() and not self._has_ended(turn):
+            call = self._thread.start(self._catch_up)
+            while not self._ended.is_set() and not self._has_ended(call):
                 pass
 
-    def _has_ended(self, turn: "_Turn") -> bool:
+    def _has_ended(self, call: "_Call") -> bool:
         try:
-            turn.wait(PATIENCE)
+            call.wait(IDLE_TIMEOUT)
         except ArtstoreError as error:
             self._warn(error)
-            return not isinstance(error, _SilenceError)
+            return not isinstance(error, _IdleError)
         if self._warned is not None and not self._ended.is_set():
             self._warned = None
             _log.info("%s answers again, and has the finished work.", self._remote.address())
         return True
 
     def _warn(self, error: ArtstoreError) -> None:
-        if not self._ended.is_set() and (self._warned is None or time.monotonic() - self._warned > REMINDERS_APART):
+        if not self._ended.is_set() and (self._warned is None or time.monotonic() - self._warned > WARNING_INTERVAL):
             self._warned = time.monotonic()
             nothing = f"Nothing is taken from or pushed to {self._remote.address()} yet"
             lack = self._not_pushed() if self._is_taken else nothing
@@ -126,7 +126,7 @@ class Sync:
         unpushed = count(len(chunks - self._pushed_chunks), "finished chunk")
         return f"{unpushed} and the latest time used are not pushed to {self._remote.address()}"
 
-    # What follows runs in the remote's thread, one turn at a time.
+    # What follows runs in the remote's thread, one call at a time.
 
     def _catch_up(self) -> None:
         if not self._is_taken:
@@ -224,8 +224,8 @@ def _longest(attempts: list[AttemptSummary]) -> list[AttemptSummary]:
     return list({attempt.id: attempt for attempt in by_time}.values())
 
 
-class _SilenceError(ArtstoreError):
-    """The turn is still going, for all that anybody knows."""
+class _IdleError(ArtstoreError):
+    """The call is still going, for all that anybody knows."""
 
 
 class _RemoteThread:
@@ -235,7 +235,7 @@ class _RemoteThread:
         self.name, self.moved = name, 0
         self._busy = threading.Lock()
 
-    def start(self, action: Callable[[], None]) -> "_Turn":
+    def start(self, action: Callable[[], None]) -> "_Call":
         done: Future[None] = Future()
 
         def run() -> None:
@@ -249,7 +249,7 @@ class _RemoteThread:
                 done.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        return _Turn(self, done)
+        return _Call(self, done)
 
     @contextmanager
     def _listen(self, label: str, total: int | None, unit: str) -> Iterator[Advance]:
@@ -259,11 +259,11 @@ class _RemoteThread:
         yield advance
 
 
-class _Turn:
+class _Call:
     def __init__(self, thread: _RemoteThread, done: Future[None]) -> None:
         self._thread, self._done = thread, done
 
-    def wait(self, patience: float) -> None:
+    def wait(self, timeout: float) -> None:
         """For as long as bytes move."""
         moved, heard = self._thread.moved, time.monotonic()
         with track(f"Syncing with {self._thread.name}", None, "bytes") as advance:
@@ -271,6 +271,6 @@ class _Turn:
                 if more := self._thread.moved - moved:
                     moved, heard = moved + more, time.monotonic()
                     advance(more)
-                elif time.monotonic() - heard > patience:
-                    raise _SilenceError(f"it has not answered for {duration(patience)}", hint="Check the way to it.")
+                elif time.monotonic() - heard > timeout:
+                    raise _IdleError(f"it has not answered for {duration(timeout)}", hint="Check the connection.")
         self._done.result()

@@ -284,7 +284,7 @@ class _ResultSource:
         return self.artifact.open(path)
 
     def rows(self, slice_name: str) -> Iterator[Row]:
-        digest = next(each.artifact for each in self.spec.slices if each.name == slice_name)
+        digest = self.spec.slice_named(slice_name).artifact
         return read_rows(resolve(self.finder.store, digest))
 
     def read(self, source: str, columns: Sequence[str]) -> Iterator[FileRow]:

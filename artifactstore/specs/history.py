@@ -1,4 +1,4 @@
-"""Which recipe gave which spec, and what differs between two specs.
+"""Which recipe gave which spec.
 
 Only a spec that this store prepared can be approved and run here, so its counts and findings are the store's own.
 """
@@ -7,22 +7,20 @@ import json
 import os
 import shlex
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from artifactstore.specs.diff import differences
 from artifactstore.store import records
 from artifactstore.store.specs import PREPARED_NAME, SpecPaths, load_spec, put_spec, stored_specs
 from artifactstore.store.volume import Volume
 from artifactstore.text import timestamp
 from manifests.codec import fingerprint
-from manifests.digest import PREFIX, Digest, digest_of, short, to_hex
+from manifests.digest import Digest, digest_of, short, to_hex
 from manifests.errors import NotApprovedError
 from manifests.run import Circumstances, ModelSource, Prepared
 from manifests.spec import SpecDocument
-
-MOST_SHOWN = 12
 
 
 def record_prepared(
@@ -30,31 +28,29 @@ def record_prepared(
 ) -> SpecDocument | None:
     """Store a spec as the newest of its recipe. Returns the one that the recipe gave before, if any."""
     paths, recipe_id = SpecPaths(document.digest), fingerprint(ascii(str(recipe.resolve())))
-    earlier = [(mark.number, spec, mark) for spec, mark in _all_marks(store) if mark.recipe == recipe_id]
+    earlier = [(record.number, spec, record) for spec, record in _all_preparations(store) if record.recipe == recipe_id]
     number, previous, last = max(earlier, key=lambda each: each[:2], default=(-1, None, None))
     put_spec(store, document)
     if not last or (previous, last.contents, last.circumstances) != (document.digest, _contents(text), circumstances):
-        label, path = (
-            f"{recipe.resolve().parent.name}/{recipe.name}",
-            os.path.relpath(recipe.resolve(), store.root.resolve()),
-        )
-        mark = Prepared(recipe_id, number + 1, label, _if_text(path), _contents(text), timestamp(), circumstances)
-        records.create(store, f"{paths.prepared}/{to_hex(recipe_id)}.{mark.number}", mark)
+        label = f"{recipe.resolve().parent.name}/{recipe.name}"
+        path = os.path.relpath(recipe.resolve(), store.root.resolve())
+        record = Prepared(recipe_id, number + 1, label, _if_text(path), _contents(text), timestamp(), circumstances)
+        records.create(store, f"{paths.prepared}/{to_hex(recipe_id)}.{record.number}", record)
     return next(iter(_readable(store, [previous] if previous else [])), None)
 
 
 def record_without_file(store: Volume, document: SpecDocument, circumstances: Circumstances) -> None:
     """Store the spec of a recipe that was a dict. Nothing can change that recipe, so it has no other spec."""
     put_spec(store, document)
-    earlier = [mark for mark in marks(store, document.digest) if mark.recipe == document.digest]
-    if not earlier or max(earlier, key=lambda mark: mark.number).circumstances != circumstances:
-        mark = Prepared(document.digest, len(earlier), "(no file)", None, document.digest, timestamp(), circumstances)
-        records.create(store, f"{SpecPaths(document.digest).prepared}/{to_hex(mark.recipe)}.{mark.number}", mark)
+    earlier = [record for record in preparations(store, document.digest) if record.recipe == document.digest]
+    if not earlier or max(earlier, key=lambda record: record.number).circumstances != circumstances:
+        record = Prepared(document.digest, len(earlier), "(no file)", None, document.digest, timestamp(), circumstances)
+        records.create(store, f"{SpecPaths(document.digest).prepared}/{to_hex(record.recipe)}.{record.number}", record)
 
 
 def last_prepared(store: Volume, spec: Digest) -> Prepared | None:
     """None for a spec that was only pulled."""
-    return max(marks(store, spec), key=lambda mark: (mark.date or "", mark.number), default=None)
+    return max(preparations(store, spec), key=lambda record: (record.date or "", record.number), default=None)
 
 
 def model_sources(store: Volume, spec: Digest) -> dict[str, ModelSource]:
@@ -73,10 +69,10 @@ def changed_recipe(store: Volume, document: SpecDocument, file: Path | None = No
 
     The recipe beside the spec's `file` comes first, since a project may have been moved or copied.
     """
-    found = marks(store, document.digest)
-    beside = [file.parent / Path(mark.label).name for mark in found if file]
+    found = preparations(store, document.digest)
+    beside = [file.parent / Path(record.label).name for record in found if file]
     recipes = [each for each in beside if spec_file_of(each) == file and os.path.isfile(each)]
-    recorded = (Path(os.path.normpath(store.root.resolve() / mark.path)) for mark in found if mark.path)
+    recorded = (Path(os.path.normpath(store.root.resolve() / record.path)) for record in found if record.path)
     recipes = recipes or [each for each in recorded if os.path.isfile(each)]
     return recipes[0] if recipes and not any(_still_gives(each, document, found) for each in recipes) else None
 
@@ -106,7 +102,7 @@ def _still_gives(recipe: Path, document: SpecDocument, found: Iterable[Prepared]
     except (ValueError, RecursionError):
         return False
     # 0.1.0 kept nothing of a recipe, and of what the spec holds only the gate is as it was written.
-    return any(mark.contents == contents if mark.contents else gate == document.spec.gate for mark in found)
+    return any(record.contents == contents if record.contents else gate == document.spec.gate for record in found)
 
 
 def _contents(recipe_text: str) -> Digest:
@@ -119,31 +115,32 @@ def _if_text(path: str) -> str | None:
     return path if path.isprintable() else None
 
 
-def marks(store: Volume, spec: Digest) -> list[Prepared]:
+def preparations(store: Volume, spec: Digest) -> list[Prepared]:
+    """A record for each time that this store prepared the spec, and so none for one that was only pulled."""
     folder = SpecPaths(spec).prepared
     names = sorted(records.names(store, folder, PREPARED_NAME))
     found = (records.read(store, f"{folder}/{name}", Prepared) for name in names)
-    return [mark for mark in found if mark]
+    return [record for record in found if record]
 
 
 def newest_specs(store: Volume) -> set[Digest]:
     """The spec that each recipe gave last."""
-    in_order = sorted(_all_marks(store), key=lambda pair: pair[1].number)
-    return set({mark.recipe: spec for spec, mark in in_order}.values())
+    in_order = sorted(_all_preparations(store), key=lambda pair: pair[1].number)
+    return set({record.recipe: spec for spec, record in in_order}.values())
 
 
 def earlier_specs(store: Volume, spec: Digest) -> list[Digest]:
     """What the recipes behind this spec gave before it."""
-    numbers = {mark.recipe: mark.number for mark in sorted(marks(store, spec), key=lambda mark: mark.number)}
-    earlier = {other for other, mark in _all_marks(store) if mark.number < numbers.get(mark.recipe, -1)}
+    numbers = {each.recipe: each.number for each in sorted(preparations(store, spec), key=lambda each: each.number)}
+    earlier = {other for other, record in _all_preparations(store) if record.number < numbers.get(record.recipe, -1)}
     return sorted(earlier - {spec})
 
 
 def require_prepared(store: Volume, document: SpecDocument) -> None:
-    if marks(store, document.digest):
+    if preparations(store, document.digest):
         return
     message = f"This store did not prepare spec {short(document.digest)}"
-    if others := _readable(store, sorted({spec for spec, _ in _all_marks(store)})):
+    if others := _readable(store, sorted({spec for spec, _ in _all_preparations(store)})):
         changes = {other.digest: differences(other, document) for other in others}
         nearest = min(changes, key=lambda spec: len(changes[spec]))
         message = "\n".join(
@@ -152,47 +149,10 @@ def require_prepared(store: Volume, document: SpecDocument) -> None:
     raise NotApprovedError(message, hint="Change the recipe rather than the spec, then run `artstore prepare`.")
 
 
-def _all_marks(store: Volume) -> list[tuple[Digest, Prepared]]:
-    by_spec = records.read_each(stored_specs(store), lambda spec: [(spec, mark) for mark in marks(store, spec)])
+def _all_preparations(store: Volume) -> list[tuple[Digest, Prepared]]:
+    by_spec = records.read_each(stored_specs(store), lambda spec: [(spec, each) for each in preparations(store, spec)])
     return [pair for pairs in by_spec for pair in pairs]
 
 
 def _readable(store: Volume, specs: Iterable[Digest]) -> list[SpecDocument]:
     return records.read_each(specs, partial(load_spec, store))
-
-
-def differences(old: SpecDocument, new: SpecDocument) -> list[str]:
-    found = list(_differences("", _by_name(old), _by_name(new)))
-    if len(found) > MOST_SHOWN:
-        return [*found[:MOST_SHOWN], f"and {len(found) - MOST_SHOWN:,} more"]
-    return found if found or old.digest == new.digest else ["the order of the models, slices or cells"]
-
-
-def _by_name(document: SpecDocument) -> dict[str, Any]:
-    """The spec's JSON with its lists keyed by name, so that one more model does not shift the others."""
-    tree: dict[str, Any] = json.loads(document.data)
-    tree.pop("cell_keys", None)  # they follow from the rest
-    cells = dict(zip((cell.label for cell in document.spec.cells), tree["cells"], strict=True))
-    named = {part: {item["name"]: item for item in tree[part]} for part in ("models", "slices")}
-    first = {key: tree[key] for key in ("evaluator", "params", "limits", "gate")}
-    return first | named | tree | named | {"cells": cells}
-
-
-def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        if old != new:
-            yield f"{path}: {_brief(old)} -> {_brief(new)}"
-        return
-    for key in old | new:
-        inner = f"{path}.{key}" if path else key
-        if key in old and key in new:
-            yield from _differences(inner, old[key], new[key])
-        else:
-            yield f"{inner}: {'added' if key in new else 'removed'}"
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, str) and value.startswith(PREFIX):
-        return short(Digest(value))
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 40 else text[:39] + "…"

@@ -9,7 +9,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+import msgspec
+
 from artifactstore.siblings import import_sibling
+from artifactstore.text import listed
 from manifests.digest import Digest, digest_of, short
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError, NotApprovedError, suggest
 from manifests.reproduction import REPRODUCE
@@ -18,7 +21,7 @@ from manifests.spec import SpecDocument
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint, EntryPoints
 
-    from artifactstore.plugin import Evaluator
+    from artifactstore.plugin import Evaluator, Finished, Summary
 
 GROUP = "artstore.evaluators"
 ENGINE = "evaluators"
@@ -65,14 +68,22 @@ def require_current(document: SpecDocument) -> None:
         raise error
 
 
-class ImportedSource:
-    """The spec's modules as this process imports them, which may be hours after its start and somebody's edit."""
+class ApprovedEvaluator:
+    """A spec's evaluator in this process, which may import a module hours after its start and somebody's edit."""
 
     def __init__(self, document: SpecDocument) -> None:
         self._document, self._unchecked = document, dict(document.spec.evaluator.modules)
         require_current(document)
         if (module := entry_point(document.spec.evaluator.name).module) not in self._unchecked:
             raise _changed(document, [module])
+        self.module = load_evaluator(document.spec.evaluator.name)
+        self.params = msgspec.convert(document.spec.params, self.module.Params)
+
+    def summarise(self, finished: "Finished") -> "Summary":
+        try:
+            return self.module.summarise(finished, self.params)
+        finally:
+            self.require_approved()
 
     def require_approved(self) -> None:
         """Check each module that has been imported since the last call."""
@@ -110,7 +121,7 @@ def _installed() -> "EntryPoints":
 
 def _changed(document: SpecDocument, modules: list[str]) -> ArtstoreError:
     """A change to artstore's own modules is an upgrade, and so no sign of tampering."""
-    named = ", ".join(modules[:MOST_NAMED]) + (f" and {len(modules) - MOST_NAMED} more" if modules[MOST_NAMED:] else "")
+    named = listed(modules, MOST_NAMED)
     outdated = f"Spec {short(document.digest)} is outdated"
     reuse = "Finished chunks are reused, unless the code that computed them is what changed."
     if any(module.partition(".")[0] in (ENGINE, *MACHINERY) for module in modules):

@@ -5,7 +5,6 @@ point to, so that whatever is visible after a crash is still whole. Both need a 
 is when they are wanted, so some is held back for them.
 """
 
-import errno
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -29,7 +28,7 @@ from artifactstore.store.specs import ATTEMPT_NAME, CHUNKS, SPECS, SpecPaths, ha
 from artifactstore.store.volume import Volume
 from manifests.codec import Mark
 from manifests.digest import Digest, short, to_hex
-from manifests.errors import ArtstoreError, BadInputError
+from manifests.errors import DISK_FULL, ArtstoreError, BadInputError
 from manifests.references import references
 
 BEAT_WAIT = 2.5  # longer than a guardian's pause between heartbeats
@@ -275,7 +274,7 @@ def with_room(volume: Volume, work: Callable[[], T]) -> T:
     try:
         return work()
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not exists(volume.path(RESERVE)):
+        if error.errno not in DISK_FULL or not exists(volume.path(RESERVE)):
             raise
     os.unlink(volume.path(RESERVE))
     return work()

@@ -8,6 +8,7 @@ import pytest
 from artifactstore import Store
 from manifests.errors import BadInputError, NotApprovedError
 from tests.support.keys import key_at
+from tests.support.stored import add_files
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -70,3 +71,19 @@ def test_an_approver_who_declines_signs_nothing_and_one_elsewhere_needs_no_store
     Store(tmp_path / "none", create=False).approve("spec.json", output="approval.json")
 
     assert lab.store.accept(document, "approval.json") and not (tmp_path / "none").exists()
+
+
+def test_one_value_stands_for_a_list_of_one_and_never_for_its_characters(store):
+    base, _ = (add_files(store, {"file": name.encode()}, name=name) for name in ("ab", "a"))
+    Path("notes.txt").write_text("A row.")
+
+    assert store.add("notes.txt", parents="ab").parents == (base.digest,)
+    assert base.digest in store.slice("notes.txt", parents=base).parents
+    store.push("ab", "./backup")
+    assert Store("reader").pull("./backup", "ab").names == {"ab": base.digest}
+
+
+@pytest.mark.parametrize("choice", [{"jobs": -1}, {"jobs": 0}, {"jobs": 1.5}, {"devices": 0}, {"devices": "0,1"}])
+def test_a_wrong_choice_of_devices_is_named(lab, choice):
+    with pytest.raises(BadInputError, match=f"`{next(iter(choice))}` is"):
+        lab.store.eval(lab.approved(), **choice)

@@ -24,7 +24,7 @@ from artifactstore.store.specs import SpecPaths
 from manifests.attestation import PROVENANCE_TYPE, Envelope, Resource
 from manifests.codec import decode, encode
 from manifests.digest import digest_of
-from manifests.errors import BadInputError
+from manifests.errors import BadInputError, IntegrityError
 from manifests.references import references
 from tests.support.cli import artstore, artstore_json
 from tests.support.keys import key_at
@@ -177,6 +177,8 @@ def test_provenance_over_the_result_of_another_spec_is_refused(chain):
     with replaced(chain.seal, chain.resigned(chain.runner, result.digest)):
         assert chain.failed() == ["result"]
         assert chain.failed(chain.result.digest) == ["provenance"]
+        with pytest.raises(IntegrityError, match="is that of spec"):
+            chain.store.result(chain.document)
 
 
 def test_a_result_must_name_the_environment_of_its_provenance(chain):

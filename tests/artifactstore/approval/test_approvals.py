@@ -276,7 +276,9 @@ def test_revoking_and_approving_does_not_reset_a_used_budget(lab):
     artstore("eval", "spec.json", code=1)
     lab.store.revoke(document)
 
-    assert "--again" in artstore("approve", "spec.json", "--yes", code=4).stderr
+    refused = artstore("approve", "spec.json", "--yes", code=4)
+    assert "--again" in refused.stderr
+    assert not refused.stdout  # nobody is asked about what would be refused
 
 
 def test_an_unused_approval_expires_and_may_be_replaced(lab):

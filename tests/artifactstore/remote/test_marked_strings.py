@@ -22,7 +22,7 @@ from artifactstore.runs.environment import join
 from artifactstore.runs.ledger import new_attempt_id
 from artifactstore.runs.messages import LaunchArgs
 from artifactstore.runs.seal import seal
-from artifactstore.runs.supervisor import cleared_to_run
+from artifactstore.runs.supervisor import require_runnable
 from artifactstore.specs.registry import load_evaluator
 from manifests.result import HeatMap
 from tests.support.chess_games import random_games, write_pgn
@@ -69,7 +69,7 @@ def sealed(store, evaluator, models, rows, **params):
     """All that `eval` does to make a result, in this process, which spares a second torch."""
     document, key = store.prepare(write_recipe(evaluator, models, rows, **params)).document, store.keys.own()
     store.approve(document)
-    approved, attempt = cleared_to_run(store._volume, document, key), new_attempt_id()
+    approved, attempt = require_runnable(store._volume, document, key), new_attempt_id()
     on_cpu = replace(document.spec, limits=replace(document.spec.limits, device="cpu"))
     ledger, _ = join(approved, choose_devices(DeviceRequest(None, 1), on_cpu))
     ledger.attempts.begin(attempt, "cpu")

@@ -171,7 +171,7 @@ def test_a_remote_that_fails_stops_no_run_and_what_is_not_there_is_said(folder, 
     document = lab.approved()
     with monkeypatch.context() as broken:
         broken.setattr(FolderRemote, "head", fail)
-        broken.setattr(sync, "PATIENCE", 0.3)
+        broken.setattr(sync, "IDLE_TIMEOUT", 0.3)
         error = folder.run("eval", "spec.json", "--sync", folder.address, code=1)
         released.set()
 

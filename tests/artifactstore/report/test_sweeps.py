@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from artifactstore.cli.read import _result_lines
+from artifactstore.cli.show_result import _result_lines
 from artifactstore.report.curves import curves_of
 from artifactstore.report.undrawn import undrawn
 from artifactstore.results.find import SealedResult
