@@ -26,6 +26,19 @@ _NAME = "artstore_tree"
 
 
 @dataclass(frozen=True)
+class Rule:
+    """How a layer turns its scores into weights."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+    sinks: Tensor | None = None  # [key heads, sharing]: a score that takes its share of the weight, and has no value
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return scores if self.cap is None else scores.div_(self.cap).tanh_().mul_(self.cap)
+
+
+@dataclass(frozen=True)
 class _Tiles:
     """Tiles with equally many keys, which one call computes."""
 
@@ -61,9 +74,7 @@ class TreeAttention:
                 parts = [send(part, device) for part in zip(*tiles[first : first + step], strict=True)]
                 yield _Tiles(queries=parts[0], keys=parts[1], ends=parts[2])
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         """Each of the three is [new lines, heads, width], and so is the output."""
         key, value = self._with_carried(key.to(value.dtype)), self._with_carried(value)
         query, device = query.to(value.dtype), query.device
@@ -73,8 +84,8 @@ class TreeAttention:
             queries, keys = tiles.queries.to(device) - self._tree.carried, tiles.keys.to(device)
             # Heads that share their keys become more queries of one head, so the keys are never repeated.
             asked = _gather(query, queries).unflatten(2, (key.shape[1], -1)).permute(0, 2, 3, 1, 4)
-            mask = self._mask(tiles, window, value.dtype).to(device)
-            mixed = attend(asked, _gather(key, keys), _gather(value, keys), mask, scale, cap)
+            mask = self._mask(tiles, rule.window, value.dtype).to(device)
+            mixed = attend(asked, _gather(key, keys), _gather(value, keys), mask, rule)
             output[queries] = mixed.permute(0, 3, 1, 2, 4).flatten(2, 3).to(output.dtype)
         return output
 
@@ -96,24 +107,27 @@ def _gather(states: Tensor, lines: Tensor) -> Tensor:
     return states.index_select(0, lines.flatten()).view(*lines.shape, *states.shape[1:])
 
 
-def _all_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+def _all_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Rule) -> Tensor:
     """`query` and the output are [tiles, key heads, sharing, queries, width], `key` [tiles, keys, key heads, width]."""
     key, value, sharing = key.transpose(1, 2), value.transpose(1, 2), query.shape[2]
     query, mask = query.flatten(2, 3), mask[:, None, None].expand(-1, 1, sharing, -1, -1).flatten(2, 3)
-    if cap is None:
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    if rule.cap is None and rule.sinks is None:
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
     else:
-        mixed = _weights(scores_of(query, key) * scale, mask, cap).to(value.dtype) @ value
+        scores = rule.capped(scores_of(query, key).mul_(rule.scale)).add_(mask)
+        weights = _weights(scores.unflatten(2, (sharing, -1)), rule.sinks)
+        mixed = weights.flatten(2, 3).to(value.dtype) @ value
     return torch.unflatten(mixed, 2, (sharing, -1))
 
 
-def _by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+def _by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Rule) -> Tensor:
     """The same on oneDNN, which multiplies one pair of matrices at a time. In float32, as fused attention is inside."""
-    query = query.float().contiguous() * scale
+    query = query.float().contiguous() * rule.scale
     key, value = (states.float().transpose(1, 2).contiguous() for states in (key, value))
     mixed = query.new_empty(*query.shape[:-1], value.shape[-1])
     for tile, head in np.ndindex(query.shape[:2]):
-        weights = _weights(product(query[tile, head], key[tile, head]), mask[tile], cap)
+        scores = rule.capped(product(query[tile, head], key[tile, head])).add_(mask[tile])
+        weights = _weights(scores, None if rule.sinks is None else rule.sinks[head])
         mixed[tile, head] = product(weights, value[tile, head].t())
     return mixed
 
@@ -124,13 +138,16 @@ def scores_of(query: Tensor, key: Tensor) -> Tensor:
         return query.float() @ key.float().mT
 
 
-def _weights(scores: Tensor, mask: Tensor, cap: float | None) -> Tensor:
-    if cap is not None:
-        scores.div_(cap).tanh_().mul_(cap)
-    return scores.add_(mask).softmax(-1)
+def _weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`scores` ends in [sharing, queries, keys]."""
+    weights = scores.softmax(-1)
+    if sinks is None:
+        return weights
+    log_partition = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    return weights.mul_((log_partition - sinks[..., None, None]).sigmoid_())
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, Rule], Tensor]
 _active: ContextVar[Attend] = ContextVar("attention")
 
 
@@ -154,19 +171,37 @@ def attending_by(config: Any, name: str) -> Iterator[None]:
         config._attn_implementation = own
 
 
+@dataclass(frozen=True)
+class Mask:
+    """Stands in for a mask, with all that it would have been made from."""
+
+    options: dict[str, Any]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Mask":
+        """Layers that reuse earlier keys cut their masks to the positions that get logits, which here are all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("This model cuts its own mask")
+        return self
+
+
 def _attention(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask | None, **options: Any
 ) -> tuple[Tensor, None]:
-    if isinstance(attention_mask, Tensor) or any(options.get(name) is not None for name in ("s_aux", "position_bias")):
-        raise NotImplementedError("This attention has a mask, sinks or a bias of its own")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if isinstance(attention_mask, Tensor) or options.get("position_bias") is not None:
+        raise NotImplementedError("This attention has a mask or a bias of its own")
+    rule = Rule(
+        scale=options.get("scaling") or query.shape[-1] ** -0.5,
+        window=attention_mask.options["local_size"] if attention_mask else None,
+        cap=options.get("softcap"),
+        sinks=None if (sinks := options.get("s_aux")) is None else sinks.float().view(key.shape[1], -1),
+    )
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return _active.get()(query, key, value, scale, attention_mask, options.get("softcap"))[None], None
+    return _active.get()(query, key, value, rule)[None], None
 
 
-def _window(local_size: int | None = None, **options: Any) -> int | None:
-    """Stands in for a mask. The model hands it to exactly the layers that slide, whatever its configuration says."""
-    return local_size
+def _window(**options: Any) -> Mask | None:
+    """The model hands this to exactly the layers that slide, whatever its configuration says."""
+    return Mask(options) if options.get("local_size") else None
 
 
 AttentionInterface.register(_NAME, _attention)

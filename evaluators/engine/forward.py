@@ -23,6 +23,7 @@ from evaluators.engine.checks import Checker, Quantity
 from evaluators.engine.devices import is_device_error, is_out_of_memory, send, sizes_for, wait_for
 from evaluators.engine.model import Batching, Head, Model
 from evaluators.engine.pieces import Ints, Layout, Piece, Prefixes, padded
+from evaluators.engine.recurrence import TreeRecurrence, recurring_by
 from manifests.errors import ArtstoreError
 
 # For each model, the lines that the next batch shares: keys, values and tapped states, in the order they are made.
@@ -72,8 +73,12 @@ class Batch:
         if tree is None:
             yield {"ids": ids}
             return
-        with plugged_in(model.module.config, TreeAttention(tree, model.device, partial(self._with_carried, model))):
+        attention = TreeAttention(tree, model.device, partial(self._with_carried, model))
+        with plugged_in(model.module.config, attention), recurring_by(model.recurrent_code, self._recurrence(model)):
             yield {"ids": ids, "position_ids": send(tree.positions[None, tree.carried :], model.device)}
+
+    def _recurrence(self, model: Model) -> TreeRecurrence:
+        return TreeRecurrence(self._layout, model.device, self._carry[model])
 
     def _by_line(self, model: Model, quantity: Quantity, new: Tensor) -> Tensor:
         whole = self._with_carried(model, new)

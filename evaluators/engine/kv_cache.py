@@ -9,7 +9,7 @@ reads them where they lie: nothing is padded to the longest sequence, and nothin
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -23,18 +23,19 @@ from transformers import DynamicCache, PreTrainedModel
 
 from artifactstore.machine import available_memory
 from artifactstore.token_table import TokenRow
-from evaluators.engine.attention import plugged_in, scores_of
+from evaluators.engine.attention import Rule, plugged_in, scores_of
 from evaluators.engine.checks import error_in
 from evaluators.engine.devices import send, sizes_for
 from evaluators.engine.forward import Batch, Carry, batches
 from evaluators.engine.model import Model
 from evaluators.engine.pieces import Ints, Piece, Prefixes, padded
 from evaluators.engine.quantised import quantises_activations
+from evaluators.engine.recurrence import States, StepRecurrence, TreeRecurrence, recurring_by
 
 PAGE = 32  # tokens
 
 PREFILL_TOKENS = 4096  # at most, since their keys and values wait beside the cache
-CACHE_SHARE = 0.5  # of the free memory
+CACHE_SHARE, STATE_SHARE = 0.5, 0.25  # of the free memory: for pages, and for recurrent states
 _PROBE_STEPS = 2
 _PROBE_PROMPT = 6
 _PLAINLY_WRONG = 0.1  # a model that ignores its cache is off by about 1
@@ -46,11 +47,16 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def _distinct(parts: Sequence[Tensor]) -> list[Tensor]:
+    return list({id(part): part for part in parts}.values())
+
+
 class Pages:
     def __init__(self, like: Sequence[Tensor], capacity: int) -> None:
-        """`like` is each layer's keys and then its values, as [lines, heads, width]."""
+        """`like` is each layer's keys and then its values, as [lines, heads, width]. Layers may have the same."""
         self.capacity = capacity
-        self.pools = [part.new_empty(capacity, part.shape[1], PAGE, part.shape[2]) for part in like]
+        pools = {id(part): part.new_empty(capacity, part.shape[1], PAGE, part.shape[2]) for part in _distinct(like)}
+        self.pools, self.by_layer = list(pools.values()), [pools[id(part)] for part in like]
         self.held: dict[Hashable, list[int]] = {}  # each sequence's pages, in order
         self._owners: list[tuple[Hashable, int]] = []  # each page's sequence, and its place among that one's pages
         self._cleared = 0
@@ -61,7 +67,7 @@ class Pages:
         self.extend(sequence, len(lines))
         numbers, offsets = np.divmod(np.arange(len(lines)), PAGE)
         places = send([np.array(self.held[sequence])[numbers], offsets, lines], self.pools[0].device)
-        for pool, part in zip(self.pools, prefilled, strict=True):
+        for pool, part in zip(self.pools, _distinct(prefilled), strict=True):
             page, offset, line = places.to(pool.device)
             pool[page, :, offset] = part[line]
 
@@ -94,16 +100,16 @@ class Pages:
 
 
 class PagedAttention:
-    """One step, in which each sequence of `pages`, in the order that they entered, reads one token at its position."""
+    """One step, in which each sequence of `pages` reads one token at its position."""
 
-    def __init__(self, pages: Pages, positions: Ints) -> None:
-        device, held = pages.pools[0].device, list(pages.held.values())
+    def __init__(self, pages: Pages, at: Mapping[Hashable, int]) -> None:
+        device, held, positions = pages.pools[0].device, [pages.held[each] for each in at], np.array([*at.values()])
         counts = np.array([len(own) for own in held])
         in_order, firsts = np.concatenate(held), np.cumsum(counts) - counts
         rank = np.argsort(in_order)
         owners = np.repeat(np.arange(len(held)), counts)[rank]
         newest = in_order[firsts + positions // PAGE]
-        self._pools = iter(pages.pools)
+        self._pools = iter(pages.by_layer)
         self._by_sequence = send([firsts, newest, positions % PAGE], device)
         self._by_page = send([in_order, owners], device)
         starts = (rank - firsts[owners]) * PAGE
@@ -111,9 +117,7 @@ class PagedAttention:
         self._masks: dict[int | None, Tensor] = {}
         self._lines: dict[torch.Size, Tensor] = {}
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         """Each of the three is [sequences, heads, width], and so is the output. The layers must call in order."""
         firsts, newest, offsets = self._by_sequence.to(query.device)
         in_order, owners = self._by_page.to(query.device)
@@ -121,21 +125,21 @@ class PagedAttention:
         keys[newest, :, offsets], values[newest, :, offsets] = key.to(keys.dtype), value
 
         # Heads that share their keys become more queries of one head: [pages, key heads, sharing, PAGE].
-        asked = (query.float() * scale).unflatten(1, (key.shape[1], -1))
-        scores = scores_of(keys, asked.index_select(0, owners)).mT.contiguous()
-        if cap is not None:
-            scores.div_(cap).tanh_().mul_(cap)
-        peaks = scores.add_(self._mask(window).to(query.device)).amax(-1).flatten(1)
+        asked = (query.float() * rule.scale).unflatten(1, (key.shape[1], -1))
+        scores = rule.capped(scores_of(keys, asked.index_select(0, owners)).mT.contiguous())
+        peaks = scores.add_(self._mask(rule.window).to(query.device)).amax(-1).flatten(1)
 
         # One softmax over all the pages of a sequence. Unlike `index_add`, a bag sums in the same order every time.
         def over_pages(by_page: Tensor, mode: str) -> Tensor:
             return F.embedding_bag(in_order, by_page.flatten(1).float(), firsts, mode=mode)
 
-        weights = scores.sub_(over_pages(peaks, "max")[owners].view(*scores.shape[:-1], 1)).exp_()
-        mixed: Tensor = over_pages(self._weighted(weights.to(values.dtype), values), "sum").unflatten(
-            1, (query.shape[1], -1)
-        )
-        return (mixed / over_pages(weights.sum(-1), "sum")[:, :, None]).to(value.dtype)
+        peaks = over_pages(peaks, "max")
+        weights = scores.sub_(peaks[owners].view(*scores.shape[:-1], 1)).exp_()
+        mixed = over_pages(self._weighted(weights.to(values.dtype), values), "sum")
+        totals = over_pages(weights.sum(-1), "sum")
+        if rule.sinks is not None:
+            totals += (rule.sinks.flatten() - peaks).exp_()
+        return (mixed.view(*totals.shape, -1) / totals[:, :, None]).to(value.dtype)
 
     def _weighted(self, weights: Tensor, values: Tensor) -> Tensor:
         """`weights @ values`. On a CPU, a weighted bag of lines is twice as fast as so many small products."""
@@ -172,64 +176,116 @@ Steps = Iterator[tuple[Sequence[Growing], Tensor]]
 Decoder = Callable[[Model, Sequence[Growing], int], Steps]
 
 
+@dataclass(frozen=True)
+class Prefilled:
+    """A sequence whose prompt has been read."""
+
+    sequence: Growing
+    last: Tensor  # what the head takes
+    keys_and_values: list[Tensor]  # of a whole batch
+    lines: Ints  # its own among those
+    states: list[Tensor]  # of the recurrent layers
+
+
 def paged(model: Model, sequences: Sequence[Growing], slots: int) -> Steps:
     """Continuous batching. A sequence enters when there is a slot, and memory for the longest that it can become."""
-    waiting = _prefilled(model, sequences)
+    slots = _affordable_slots(model, sequences, slots)
+    waiting = _prefilled(model, sequences, slots)
     upcoming = next(waiting, None)
     assert upcoming
-    pages = Pages(upcoming[1], _capacity(upcoming[1], sequences, slots))
-    active: list[Growing] = []
+    pages = Pages(upcoming.keys_and_values, _capacity(upcoming.keys_and_values, sequences, slots))
+    states = States[Growing](upcoming.states, slots)
+    active = states.owners
     while active or upcoming:
+        lasts = [_paged_step(model, pages, states)] if active else []
         room = pages.capacity - sum(pages_for(each.longest) for each in active)
-        while upcoming and len(active) < slots and (room := room - pages_for(upcoming[0].longest)) >= 0:
-            pages.add(*upcoming)
-            active.append(upcoming[0])
+        while upcoming and len(active) < slots and (room := room - pages_for(upcoming.sequence.longest)) >= 0:
+            pages.add(upcoming.sequence, upcoming.keys_and_values, upcoming.lines)
+            states.add(upcoming.sequence, upcoming.states)
+            lasts.append(upcoming.last[None])
             upcoming = next(waiting, None)
-        yield active, _paged_step(model, pages, active)
-        pages.remove([each for each in active if each.finished])
-        active = [each for each in active if not each.finished]
+        yield active, torch.cat(lasts)
+        finished = [each for each in active if each.finished]
+        pages.remove(finished)
+        states.remove(finished)
 
 
-def _paged_step(model: Model, pages: Pages, active: Sequence[Growing]) -> Tensor:
-    """A sequence that has just entered reads its last token again, so that every step is alike."""
-    for each in active:
+def _paged_step(model: Model, pages: Pages, states: States[Growing]) -> Tensor:
+    for each in states.owners:
         pages.extend(each, len(each.tokens))
-    positions = np.array([len(each.tokens) - 1 for each in active])
-    ids, position_ids = send(np.array([[each.tokens[-1] for each in active], positions])[:, None], model.device)
-    with plugged_in(model.module.config, PagedAttention(pages, positions)):
-        return model.states(ids, position_ids=position_ids)[0]
+    at: dict[Hashable, int] = {each: len(each.tokens) - 1 for each in states.owners}
+    ids, positions = send([[[each.tokens[-1] for each in states.owners]], [[*at.values()]]], model.device)
+    attention = PagedAttention(pages, at)
+    with plugged_in(model.module.config, attention), recurring_by(model.recurrent_code, StepRecurrence(states)):
+        return model.states(ids, position_ids=positions)[0]
 
 
 class _KeepingBatch(Batch):
-    def keys_and_values(self, model: Model) -> list[Tensor]:
-        self._seen: list[Tensor] = []
-        self.states(model)
-        return self._seen[:-1]  # the states come last
+    def prefilled(self, model: Model, sequences: Sequence[Growing]) -> Iterator[Prefilled]:
+        ends, places = np.unique([lines[-1] for lines in self.lines], return_inverse=True)
+        self._recurring = TreeRecurrence(self._layout, model.device, self._carry[model], ends.tolist())
+        self._seen: list[tuple[Tensor, Tensor]] = []  # the new lines, and all of them
+        lasts = self.states(model)
+        cached = [whole for _, whole in self._seen[:-1]]  # the head's states come last
+        self._seen.clear()
+        for number, last, lines, place in zip(self.members, lasts, self.lines, places.tolist(), strict=True):
+            yield Prefilled(sequences[number], last, cached, lines, [each[place] for each in self._recurring.finals])
+
+    def _recurrence(self, model: Model) -> TreeRecurrence:
+        return self._recurring
 
     def _with_carried(self, model: Model, new: Tensor) -> Tensor:
-        self._seen.append(super()._with_carried(model, new))
-        return self._seen[-1]
+        """A layer that reuses an earlier one's keys and values gets the very same, so that they are cached once."""
+        whole = super()._with_carried(model, new)
+        alike = (kept for earlier, kept in self._seen if earlier.device == new.device and earlier.is_set_to(new))
+        self._seen.append((new, next(alike, whole)))
+        return whole
 
 
-def _prefilled(model: Model, sequences: Sequence[Growing]) -> Iterator[tuple[Growing, list[Tensor], Ints]]:
-    """Each sequence with its lines of some keys and values. Every distinct prefix is computed once, when it is due."""
-    pieces = [each.piece for each in sequences]
-    layouts = Prefixes([piece.tokens for piece in pieces]).trees(min(model.batch_tokens, PREFILL_TOKENS))
-    carry: Carry = defaultdict(deque)
-    for layout in layouts:
-        cached = _KeepingBatch(pieces, layout, carry).keys_and_values(model)
-        for number, lines in zip(layout.members, layout.lines, strict=True):
-            yield sequences[number], cached, lines
+def _prefilled(model: Model, sequences: Sequence[Growing], slots: int) -> Iterator[Prefilled]:
+    """Every distinct prefix is computed once, when it is due.
+
+    Recurrent states are large however short the prompt, so no more of them are made at a time than there are slots.
+    """
+    alike = [list(group) for _, group in groupby(sorted(sequences, key=_tokens), key=_tokens)]
+    step = slots if model.recurrent_code else len(alike)
+    for first in range(0, len(alike), step):
+        some = [each for group in alike[first : first + step] for each in group]
+        pieces = [each.piece for each in some]
+        carry: Carry = defaultdict(deque)
+        for layout in Prefixes([piece.tokens for piece in pieces]).trees(min(model.batch_tokens, PREFILL_TOKENS)):
+            yield from _KeepingBatch(pieces, layout, carry).prefilled(model, some)
+
+
+def _tokens(sequence: Growing) -> list[int]:
+    return sequence.tokens
+
+
+def recurrent_states(model: Model) -> list[Tensor]:
+    """What a sequence of one token holds beside its pages."""
+    row = TokenRow(0, "", None, np.zeros(1, np.int32), (), None)
+    return next(_prefilled(model, [Growing(row, [0], 1)], 1)).states
+
+
+def _affordable_slots(model: Model, sequences: Sequence[Growing], slots: int) -> int:
+    states = recurrent_states(model) if model.recurrent_code else []
+    # As many again may be waiting.
+    return max(1, min(slots, len(sequences), *(count // 2 for count in _affordable(states, STATE_SHARE))))
 
 
 def _capacity(like: Sequence[Tensor], sequences: Sequence[Growing], slots: int) -> int:
     """Pages for a full batch of the longest sequences if they fit, and in any case for one."""
     needs = sorted((pages_for(each.longest) for each in sequences), reverse=True)
-    affordable = []
-    for device in {part.device for part in like}:
-        page_bytes = PAGE * sum(part[0].nbytes for part in like if part.device == device)
-        affordable.append(int(_free_bytes(device) * CACHE_SHARE) // page_bytes)
-    return max(needs[0], min(sum(needs[:slots]), *affordable))
+    tokens = _affordable([part[0] for part in _distinct(like)], CACHE_SHARE)
+    return max(needs[0], min(sum(needs[:slots]), min(tokens) // PAGE))
+
+
+def _affordable(parts: Sequence[Tensor], share: float) -> list[int]:
+    """For each device, how many copies of its parts fit in this share of its free memory."""
+    return [
+        int(_free_bytes(device) * share) // sum(part.nbytes for part in parts if part.device == device)
+        for device in {part.device for part in parts}
+    ]
 
 
 def _free_bytes(device: torch.device) -> int:

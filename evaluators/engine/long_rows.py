@@ -8,14 +8,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from evaluators.engine.attention import attending_by
+from evaluators.engine.attention import Mask, attending_by
 from evaluators.engine.devices import sizes_for
 
 LONGEST_WHOLE = 1024  # tokens that attend all at once
@@ -44,25 +43,13 @@ def in_blocks(module: Any, queries: int) -> Iterator[None]:
         _active.reset(token)
 
 
-@dataclass(frozen=True)
-class _Mask:
-    """Stands in for a mask, whose rows are made as they are needed."""
-
-    options: dict[str, Any]
-
-    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
-        """Gemma 4 cuts its masks to the positions that it gives logits for, which here are all."""
-        if any(part not in (slice(None), slice(0, None)) for part in index):
-            raise NotImplementedError("This model cuts its own mask")
-        return self
-
-    def rows(self, make: Callable[..., Tensor], start: int, end: int) -> Tensor:
-        block = {"q_offset": start, "q_length": end - start, "kv_length": end, "allow_is_causal_skip": False}
-        return make(**self.options | block)
+def _rows(mask: Mask, make: Callable[..., Tensor], start: int, end: int) -> Tensor:
+    block = {"q_offset": start, "q_length": end - start, "kv_length": end, "allow_is_causal_skip": False}
+    return make(**mask.options | block)
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: Any
 ) -> tuple[Tensor, None]:
     own, height = _active.get()
     attend = (
@@ -71,10 +58,10 @@ def _attention(
     parts = []
     for start in range(0, query.shape[2], height):
         end = min(start + height, query.shape[2])
-        mask = attention_mask.rows(AttentionMaskInterface()[own], start, end).to(query.device)
+        mask = _rows(attention_mask, AttentionMaskInterface()[own], start, end).to(query.device)
         parts.append(attend(module, query[:, :, start:end], key[:, :, :end], value[:, :, :end], mask, **options)[0])
     return torch.cat(parts, dim=1), None
 
 
 AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, lambda **options: _Mask(options))
+AttentionMaskInterface.register(_NAME, lambda **options: Mask(options))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from evaluators.engine.cpu_kernels import OWN_KERNELS, Installer, Kernels, choic
 from evaluators.engine.devices import send, set_float32_products, sizes_for
 from evaluators.engine.params import Dtype
 from evaluators.engine.pieces import Ints
+from evaluators.engine.recurrence import recurrent_code
 from manifests.errors import BadInputError
 
 Batching = Literal["prefix tree", "padded batches", "one row at a time"]
@@ -165,6 +167,10 @@ class Model:
     @cached_property
     def installer(self) -> Installer:
         return Installer(self.module, self.autocast, self.head_module)
+
+    @cached_property
+    def recurrent_code(self) -> list[ModuleType]:
+        return recurrent_code(self.module)
 
     @property
     def head_module(self) -> nn.Module | None:

@@ -72,6 +72,9 @@ class Tree:
     ends: Ints  # [lines]
     carried: int
     passed_on: Ints  # the lines that the next batch carries
+    # The lengths at which sequences of this batch or later ones leave the carried lines, and the same for the next.
+    carried_forks: Ints
+    passed_forks: Ints
 
 
 @dataclass(frozen=True)
@@ -157,8 +160,11 @@ class Prefixes:
             positions[path] = np.arange(len(path))
             ends[path] = used
             lines.append(path)
-        tree = Tree(positions, ends, carried, path[:passed_on])
+        tree = Tree(positions, ends, carried, path[:passed_on], self._forks(first), self._forks(last))
         return Layout(self._order[first:last], ids[None, carried:], lines, tree)
+
+    def _forks(self, rank: int) -> Ints:
+        return np.setdiff1d(np.minimum.accumulate(np.array(self._shared[rank:], np.int64)), [0])
 
 
 def common_length(one: Ints, other: Ints) -> int:

@@ -2,11 +2,12 @@
 
 import numpy as np
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from evaluators.engine import cpu_kernels
 from evaluators.engine.checks import HEAD_STEPS, STEPS, error_in, error_of, head_error
-from evaluators.engine.devices import send
+from evaluators.engine.devices import is_device_error, send
+from evaluators.engine.kv_cache import recurrent_states
 from evaluators.engine.long_rows import grows_by_the_square, in_blocks
 from evaluators.engine.model import Head, Model
 from evaluators.engine.quantised import quantises_activations
@@ -15,6 +16,8 @@ from manifests.errors import BadInputError
 LENGTH = 6
 # A soft cap hardly bends small logits, so the head is probed with larger states than the model gives it.
 AMPLIFICATION = 16
+
+_ATTENTION, _RECURRENT = {"full_attention", "sliding_attention"}, {"conv", "linear_attention"}
 
 
 def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
@@ -45,7 +48,7 @@ def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
         model.slow_the_kernels()
     if _depends_on_longest_row(model):
         model.batching = "one row at a time"
-    elif _may_use_a_tree(model):
+    elif _may_use_a_tree(model, on_device):
         model.batching = "prefix tree"
 
 
@@ -85,12 +88,30 @@ def _depends_on_longest_row(model: Model) -> bool:
     )
 
 
-def _may_use_a_tree(model: Model) -> bool:
-    """Rules out what only rows longer than the checked ones may feel, and layers that carry state."""
-    if not isinstance(model.module, PreTrainedModel) or not model.module.is_backend_compatible():
+def _may_use_a_tree(model: Model, ids: Tensor) -> bool:
+    """Rules out what only rows longer than the checked ones may feel, and state that a tree does not carry."""
+    if not isinstance(model.module, PreTrainedModel):
         return False
     config = model.module.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     # Llama 4 scales a query by its place in the batch, which in a tree is not its position.
-    ruled_out = getattr(model.module, "_is_stateful", False) or getattr(config, "attn_temperature_tuning", False)
-    return kinds <= {"full_attention", "sliding_attention"} and not ruled_out
+    if getattr(config, "attn_temperature_tuning", False) or not kinds <= _ATTENTION | _RECURRENT:
+        return False
+    if kinds & _RECURRENT:
+        return bool(kinds & _ATTENTION) and _carries_every_state(model, ids[:1])
+    return model.module.is_backend_compatible() and not getattr(model.module, "_is_stateful", False)
+
+
+def _carries_every_state(model: Model, ids: Tensor) -> bool:
+    """Whether the engine keeps as many states as the model's own cache does. It knows no Mamba scan, for one."""
+    cache = DynamicCache(config=model.module.config)
+    try:
+        with model.running():
+            model.states(ids, cache=cache, use_cache=True)
+            ours = recurrent_states(model)
+    except Exception as error:
+        if is_device_error(error):
+            raise
+        return False
+    held = (getattr(layer, name, {}) for layer in cache.layers for name in ("conv_states", "recurrent_states"))
+    return len(ours) == sum(state is not None for states in held for state in states.values())

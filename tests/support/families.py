@@ -47,6 +47,7 @@ FAMILIES = {
         "mamba_chunk_size": 16,
         "mlp_multipliers": [0.4, 2.0],
     },
+    "bamba": _DENSE | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16},
     "doge": _DENSE | {"keep_window_size": 24},
     "xlm": _IDS
     | {

@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from evaluators.engine import kv_cache, long_rows
+from evaluators.engine.attention import Rule
 from evaluators.engine.forward import Batch
 from evaluators.engine.model import Head, Model
 from evaluators.engine.pieces import Prefixes, padded, windows
@@ -78,6 +79,6 @@ def test_the_paged_cache(fake, window, cap):
         pages.add(name, [keys, values], np.arange(40))
     pages.remove(["a"])
 
-    found = kv_cache.PagedAttention(pages, np.array([39, 39]))(query, keys[:2], values[:2], 0.25, window, cap)
+    found = kv_cache.PagedAttention(pages, {"b": 39, "c": 39})(query, keys[:2], values[:2], Rule(0.25, window, cap))
 
     assert (found.device, found.shape) == (GPU, query.shape)

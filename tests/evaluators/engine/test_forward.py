@@ -65,7 +65,7 @@ def test_a_model_with_attention_of_its_own_falls_back_to_padding(tmp_path, monke
 
 
 def test_a_tree_that_would_be_wrong_gives_way(tmp_path, monkeypatch):
-    monkeypatch.setattr("evaluators.engine.probe._may_use_a_tree", lambda model: True)
+    monkeypatch.setattr("evaluators.engine.probe._may_use_a_tree", lambda model, ids: True)
 
     assert "padded batches" in assert_plain(saved(tmp_path, "mamba"), mixed_rows())
 

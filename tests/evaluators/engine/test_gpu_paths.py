@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from evaluators import drift
 from evaluators.engine import kv_cache, long_rows
+from evaluators.engine.attention import Rule
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
 from tests.support.families import save_family
@@ -79,7 +80,7 @@ def test_the_paged_cache_keeps_large_attention_scores_in_float32(autocast):
     exact = F.scaled_dot_product_attention(*by_head, scale=0.07, enable_gqa=True).transpose(0, 1)
 
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        found = kv_cache.PagedAttention(pages, np.array([39]))(query, keys[-1:], values[-1:], 0.07, None, None)
+        found = kv_cache.PagedAttention(pages, {"one": 39})(query, keys[-1:], values[-1:], Rule(0.07))
 
     assert (found - exact).norm() < 0.01 * exact.norm()
 
