@@ -127,7 +127,7 @@ class TreeRecurrence:
 
     def _latest(self, lines: Sequence[int] | Ints, count: int) -> Ints:
         """[count, lines]: the lines that lead up to each of these, and the line itself."""
-        steps = [np.array(lines, np.int64)]
+        steps: list[Ints] = [np.array(lines, np.int64)]
         while len(steps) < count:
             steps.insert(0, self._parents[steps[0]])
         return np.stack(steps)
@@ -141,7 +141,7 @@ class TreeRecurrence:
 
         def up_to(lines: Sequence[int] | Ints) -> Tensor:
             places = send(rows[self._latest(lines, count)], table.device)
-            return table.index_select(0, places.flatten()).unflatten(0, places.shape)
+            return table.index_select(0, places.flatten()).view(*places.shape, -1)
 
         self._keep(lambda lines: up_to(lines).transpose(0, 1))
         return list(up_to(self._parents[carried:-1]))
@@ -183,7 +183,7 @@ class TreeRecurrence:
     def _branches(self) -> Ints:
         """The new lines that do not go on from the line before them."""
         new = np.arange(self._tree.carried, len(self._tree.positions))
-        return new[self._parents[new] != new - 1]
+        return np.extract(self._parents[new] != new - 1, new)
 
     @cached_property
     def _stops(self) -> set[int]:
