@@ -18,8 +18,9 @@ _KEY = "throwaway.key"
 
 @click.command("demo")
 @click.argument("folder", required=False, type=click.Path(path_type=Path))
+@click.option("--no-run", is_flag=True, help="Only make the models, the text, a recipe and an empty store.")
 @pass_app
-def demo_command(app: App, folder: Path | None) -> None:
+def demo_command(app: App, folder: Path | None, no_run: bool) -> None:
     """Train two tiny models and compare them, offline.
 
     It works in FOLDER, or in a new temporary folder, and touches neither your store nor your key.
@@ -33,7 +34,13 @@ def demo_command(app: App, folder: Path | None) -> None:
     from artifactstore.cli.demo_inputs import RECIPE, make_inputs
 
     make_inputs(folder)
-    Store(folder / ".artstore", create=False).keys.new(folder / _KEY)
+    # A store of its own, so that commands run here do not find one in a folder above.
+    store = Store(folder / ".artstore")
+    if no_run:
+        made = f"Wrote the models short and long, held-out.jsonl and artstore.toml in {folder}"
+        app.report({"folder": str(folder)}, lambda: [made])
+        return
+    store.keys.new(folder / _KEY)
     for line in ("", "$ cat artstore.toml", *RECIPE.splitlines()):
         app.say(line)
     _run(app, folder, "prepare")
