@@ -19,24 +19,25 @@ MAX_GEN_TOKS = 96
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
-    data, model = write_repos(work / "data"), downloaded(f"{SMOL}-Instruct")
-    runs = [(ZERO_SHOT, 0, 5 * scale), (FIVE_SHOT, 5, 2 * scale)]
+    data = write_repos(work / "data")
     for chat in (False, True):
-        folder = work / ("chat" if chat else "plain")
-        slices = [
-            {"task": task, "shots": n, "first": first, "chat": chat} for tasks, n, first in runs for task in tasks
-        ]
-        write_recipe(folder, data, [model], slices, max_gen_toks=MAX_GEN_TOKS, samples=True)
-        ours, seconds, samples, results = evaluate(folder), 0.0, {}, {}
-        for tasks, shots, first in runs:
-            options = ["--tasks", ",".join(tasks), "--num_fewshot", shots, "--limit", first]
-            options += ["--gen_kwargs", f"max_gen_toks={MAX_GEN_TOKS}", *(["--apply_chat_template"] if chat else [])]
-            timing, more_samples, more_results = lm_eval_command(data, model, folder / f"peer-{shots}", *options)
-            seconds, samples, results = seconds + timing.seconds, samples | more_samples, results | more_results
-        require_same_documents(folder, samples)
-        _require_same_figures(json.loads(ours.stdout), results)
-        label = f"Seven tasks {'with' if chat else 'without'} a chat template: all {len(samples)} documents are equal"
-        yield Line(label, ours, "`lm_eval`, batches of 1", Timing(seconds))
+        yield seven_tasks(work / ("chat" if chat else "plain"), data, scale, chat=chat)
+
+
+def seven_tasks(folder: Path, data: Path, scale: int, *, chat: bool) -> Line:
+    model, runs = downloaded(f"{SMOL}-Instruct"), [(ZERO_SHOT, 0, 5 * scale), (FIVE_SHOT, 5, 2 * scale)]
+    slices = [{"task": task, "shots": n, "first": first, "chat": chat} for tasks, n, first in runs for task in tasks]
+    write_recipe(folder, data, [model], slices, max_gen_toks=MAX_GEN_TOKS, samples=True)
+    ours, seconds, samples, results = evaluate(folder), 0.0, Samples(), dict[str, Any]()
+    for tasks, shots, first in runs:
+        options = ["--tasks", ",".join(tasks), "--num_fewshot", shots, "--limit", first]
+        options += ["--gen_kwargs", f"max_gen_toks={MAX_GEN_TOKS}", *(["--apply_chat_template"] if chat else [])]
+        timing, more_samples, more_results = lm_eval_command(data, model, folder / f"peer-{shots}", *options)
+        seconds, samples, results = seconds + timing.seconds, samples | more_samples, results | more_results
+    require_same_documents(folder, samples)
+    _require_same_figures(json.loads(ours.stdout), results)
+    label = f"Seven tasks {'with' if chat else 'without'} a chat template: all {len(samples)} documents are equal"
+    return Line(label, ours, "`lm_eval`, batches of 1", Timing(seconds))
 
 
 def require_same_documents(folder: Path, samples: Samples) -> None:

@@ -58,11 +58,11 @@ def _as_hellaswag(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _mmlu() -> dict[str, dict[str, Any]]:
-    """Each subject that has no data here gets the shots of geography, and another one of its questions."""
+    """Each subject that has no data here gets geography's five shortest questions as shots, and another of its own."""
     real = {name: {split: _rows(f"benchmarks/mmlu/{name}_{split}") for split in ("dev", "test")} for name in SUBJECTS}
     names = sorted(each["dataset_name"] for each in Catalogue(tasks_folder()).select("mmlu").tasks.values())
-    dev, test = real["high_school_geography"].values()
-    return {name: real.get(name) or {"dev": dev, "test": [test[-1 - n]]} for n, name in enumerate(names)}
+    short = sorted(real["high_school_geography"]["test"], key=lambda row: len(str(row)))
+    return {name: real.get(name) or {"dev": short[:5], "test": [short[5 + n]]} for n, name in enumerate(names)}
 
 
 def write_recipe(folder: Path, data: Path, models: Sequence[Path], slices: Sequence[Keys], **params: Any) -> Path:
