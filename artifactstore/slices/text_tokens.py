@@ -65,7 +65,7 @@ Params = TypeVar("Params", bound=TextParams)
 @dataclass(frozen=True)
 class Tokenised(Generic[Params]):
     tokens: dict[tuple[str, str], Tokens]  # by model and slice
-    params: Params  # `chat_template` is the template's source, if there are chat rows and all models use one
+    params: Params  # `chat_template` is the template's source, if all models without one of their own use it
     notes: list[str]
     tokenizers: dict[str, Any]  # transformers' tokenizer for each model, or None
     templates: dict[str, str]  # each model's chat template, if there are chat rows
@@ -125,7 +125,8 @@ def tokenise_text(
                 _require_ids_below(size, inputs.table(table), name, model.name)
                 checked.add((table.artifact, size))
     libraries = {name: tokenizer and tokenizer.library for name, tokenizer in tokenizers.items()}
-    shared = next(iter(templates.values())) if len(set(templates.values())) == 1 else None
+    sources = {templates.get(model.name) for model in inputs.models if not model.weights.chat_template}
+    shared = sources.pop() if len(sources) == 1 else None
     return Tokenised(tokens, msgspec.structs.replace(params, chat_template=shared), notes, libraries, templates)
 
 
