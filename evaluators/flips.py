@@ -35,6 +35,7 @@ def accuracy_verdict(finding: Finding) -> str:
 def flipped_rows(pair: Pair, measure: Accuracy, by: tuple[str, Floats] | None = None) -> Sequence[Examples]:
     """A view of the rows that the candidate loses, and one of those that it gains. Its table must have `row`.
 
+    The two have one title up to its colon, by which a report tells what was left out.
     `by` names a figure and gives it for each of the candidate's rows. Those where it is largest are shown, with it.
     """
     rows, differences = pair.candidate, pair.differences(measure)
@@ -42,7 +43,7 @@ def flipped_rows(pair: Pair, measure: Accuracy, by: tuple[str, Floats] | None = 
     numbers = rows.table["row"].to_numpy()
     return [
         furthest_rows(
-            f"{count(int(flipped.sum()), 'row')} {verb} in {measure.name}: {rows.cell.label}",
+            f"Rows that flipped in {measure.name}: {rows.cell.label} ({flipped.sum():,} {verb})",
             rows.cell.slice,
             label,
             numbers[flipped],

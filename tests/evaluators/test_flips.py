@@ -32,8 +32,8 @@ def test_rows_that_flipped_are_counted_and_shown_each_way(tmp_path):
     assert comparison.flips == {"delta_acc": Flips(gained=2, lost=1)}
     assert "acc is 20 points higher" in comparison.verdict and "better on 2 rows and worse on 1." in comparison.verdict
     assert [(view.title, view.rows, view.values) for view in summary.views] == [
-        ("1 row lost in acc: new on s", [4], [-1]),
-        ("2 rows gained in acc: new on s", [1, 3], [1, 1]),
+        ("Rows that flipped in acc: new on s (1 lost)", [4], [-1]),
+        ("Rows that flipped in acc: new on s (2 gained)", [1, 3], [1, 1]),
     ]
 
 

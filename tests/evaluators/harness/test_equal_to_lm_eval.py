@@ -158,7 +158,7 @@ def test_every_metric_has_its_difference_and_only_sums_have_intervals(ours):
     assert comparison_on(ours, "gsm8k").metric == "delta_exact_match,strict-match"
     flips = comparison_on(ours, "s").flips["delta_acc"]
     assert (flips.gained - flips.lost) / 21 == pytest.approx(comparison_on(ours, "s").headline.value)
-    assert any("lost in acc" in view.title for view in ours.summary.views)
+    assert any(view.title.endswith(" lost)") for view in ours.summary.views)
 
 
 def test_the_approver_is_told_what_departs_from_the_recipe(ours):
