@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import ndtri, stdtrit
 
-Floats = npt.NDArray[np.float64]
+from evaluators.statistics import Floats, Numbers
 
 ROW_FACTOR = 10  # times the noise, whose tails are heavy
 MEAN_FACTOR = 5  # standard errors
@@ -27,6 +26,9 @@ BIAS_OF_VECTORS = 0.5  # since noise in a fresh vector makes every other look sh
 SHIFT_TO_SEE = 0.0065  # the tolerance for a mean at which a shift of 1% is all but sure to show
 MISS_FACTOR = 4  # times the noise, for one choice
 MEAN_MISS = 0.1  # of the noise; most choices are not close, and miss by nothing
+
+# For figures that are worked out again from the same rows: sums in another order, and p-values found by bisection.
+RELATIVE_ROUNDING, ABSOLUTE_ROUNDING = 1e-6, 1e-12
 
 _SPREAD_ROWS = 30
 _TAIL = 1e-4  # at which a tolerance is widened for a noise that was measured on few rows
@@ -82,6 +84,17 @@ class Agreement:
 def exactly(column: str, claimed: pa.ChunkedArray, fresh: pa.ChunkedArray) -> Agreement:
     unequal = [one != other for one, other in zip(claimed.to_pylist(), fresh.to_pylist(), strict=True)]
     return Agreement(column, np.where(unequal, np.inf, 0.0))
+
+
+def nearly_equal(one: Any, other: Any) -> bool:
+    """For values from JSON that were worked out from the same rows."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(nearly_equal(value, other[key]) for key, value in one.items())
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(nearly_equal, one, other))
+    if type(one) in (int, float) and type(other) in (int, float) and float in (type(one), type(other)):
+        return abs(one) < 1e308 and math.isclose(one, other, rel_tol=RELATIVE_ROUNDING, abs_tol=ABSOLUTE_ROUNDING)
+    return bool(one == other)
 
 
 def holds_numbers(kind: pa.DataType) -> bool:
@@ -184,7 +197,7 @@ class _Column:
             along = self._sums(offsets * self.flat) / np.maximum(self.lengths, 1e-30) if self.is_list else offsets
             return np.sqrt(self._sums(np.square(offsets))), along
 
-    def least_noise(self, precision: Precision, terms: npt.NDArray[np.int64]) -> float:
+    def least_noise(self, precision: Precision, terms: Numbers) -> float:
         size = float(np.sqrt(np.square(self.lengths).mean()))
         if not self.is_real:
             return max(math.sqrt(precision.unseen_flips / len(terms)), precision.least_noise * size)

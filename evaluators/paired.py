@@ -17,16 +17,16 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from artifactstore.globs import natural_order
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.text import count
-from evaluators.ranking import Contest
+from evaluators.facts import Facts
+from evaluators.ranking import Ranker
 from evaluators.row_columns import RowColumns, column_types
 from evaluators.rows_file import RowsFile
 from evaluators.statistics import METHOD, TAIL, Accuracy, Clusters, Floats, Measure, all_with_holm
-from evaluators.units import SliceUnits, Units
+from evaluators.units import SliceUnits, Units, partners
 from evaluators.verdicts import Finding, plain_verdict
 from evaluators.views import MOST_SLICES, foremost
 from manifests.result import AnyView, Breakdown, Comparison, Estimate, Flips, Ranking
@@ -44,10 +44,19 @@ class Rows:
     """
 
     units: Units  # the loop sets it once the rows are read
+    paths: Collection[str] = ()  # the fast paths that computed them
 
     def __init__(self, cell: Cell, table: pa.Table, derived: Mapping[str, Floats] | None = None) -> None:
         self.cell, self.model, self.table = cell, cell.models[0], table
         self.derived = dict(derived or {})
+
+    @staticmethod
+    def of_chunks(finished: FinishedCell, columns: Sequence[str] | None = None) -> "Rows":
+        """For chunks that have `Facts`, and a line for each row."""
+        chunks = [chunk.select(columns) if columns else chunk for chunk in finished.outputs()]
+        rows = Rows(finished.cell, pa.concat_tables(chunks))
+        rows.paths = {Facts.of(chunk).path for chunk in chunks}
+        return rows
 
     def column(self, name: str | None) -> Floats:
         """NaN where a row has no value. None names a column of ones."""
@@ -153,7 +162,7 @@ class Summariser(ABC, Generic[R]):
 
     def metrics(self, rows: R) -> Metrics:
         """The cell's own figures."""
-        return self.figures(rows)
+        return self.figures(rows) | (path_metric(rows.paths) if rows.paths else {})
 
     def figures(self, rows: R) -> Metrics:
         """Those that follow from the table alone, and so can be given for any part of it."""
@@ -193,12 +202,12 @@ def compare(finished: Finished, summariser: Callable[[Spec, Sequence[FinishedCel
             columns = RowColumns(bound[name], scored, types)
             parts = [_ByValue(own, by, columns) for by in bound[name].by]
             with tempfile.TemporaryFile(dir=finished.folder) as file:
-                contest = Contest(file)
-                listeners: list[Listener[R]] = [partial(_write, rows_file, columns), partial(_enter, contest, own)]
+                ranker = Ranker(file)
+                listeners: list[Listener[R]] = [partial(_write, rows_file, columns), partial(_rank, ranker, own)]
                 listeners += [part.add for part in parts]
                 metrics[name], findings = _read_slice(own, SliceUnits(scored()), listeners)
                 comparisons += (concluded := _conclude(name, findings, own.planned, own.verdict))
-                own.ranking = contest.ranking(concluded, own.planned)
+                own.ranking = ranker.ranking(concluded, own.planned)
             rankings += [own.ranking] if own.ranking else []
             breakdowns += [each for part in parts for each in part.breakdowns()]
             views += own.views() if number < MOST_SLICES else ()
@@ -273,10 +282,10 @@ def _write(rows_file: RowsFile, columns: RowColumns, rows: Rows, pair: Pair | No
     rows_file.write(rows.cell, columns.added_to(rows.table))
 
 
-def _enter(contest: Contest, own: Summariser[R], rows: R, pair: Pair | None) -> None:
+def _rank(ranker: Ranker, own: Summariser[R], rows: R, pair: Pair | None) -> None:
     if pair and own.planned > 1:
         found = {each: (pair.differences(each), rows.column(each.per)) for each in own.comparable(pair) if each.better}
-        contest.enter(rows.model, rows.table["id"], rows.units.clusters, found)
+        ranker.add(rows.model, rows.table["id"], rows.units.clusters, found)
 
 
 def _with_intervals(own: Summariser[R], rows: R, metrics: Metrics) -> Metrics:
@@ -369,11 +378,6 @@ def same_targets(one: Cell, other: Cell) -> bool:
     """Figures per token can be compared only when this holds. What comes before the targets may differ."""
     ours, theirs = ((each.tokens.target_ids, each.tokens.vocabulary) for each in (one, other))
     return same_tokens(one, other) or (one.tokens.target_ids is not None and ours == theirs)
-
-
-def partners(ids: pa.ChunkedArray, baseline_ids: pa.ChunkedArray) -> npt.NDArray[np.int32]:
-    """Where the baseline has each of the rows, or -1."""
-    return np.asarray(pc.index_in(ids, baseline_ids).fill_null(-1))
 
 
 def join_turns(table: pa.Table, largest: Collection[str] = ()) -> pa.Table:

@@ -14,15 +14,15 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from evaluators.statistics import TAIL, Clusters, Floats, Measure
+from evaluators.units import partners
 from manifests.result import Comparison, Place, Ranking
 
 
 @dataclass(frozen=True)
-class _Field:
-    """The candidates that have one measure, on the rows of the first of them."""
+class _Differences:
+    """Of the candidates that have one measure, on the rows of the first of them."""
 
     ids: pa.ChunkedArray
     weights: Floats
@@ -30,20 +30,20 @@ class _Field:
     offsets: dict[str, int] = field(default_factory=dict)  # in the file
 
 
-class Contest:
+class Ranker:
     """One slice's candidates."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._fields: dict[Measure, _Field] = {}
+        self._by_measure: dict[Measure, _Differences] = {}
 
-    def enter(
+    def add(
         self, model: str, ids: pa.ChunkedArray, clusters: Clusters, found: Mapping[Measure, tuple[Floats, Floats]]
     ) -> None:
         """`found` has each row's difference from the baseline, and its weight."""
         for measure, (differences, weights) in found.items():
-            own = self._fields.setdefault(measure, _Field(ids, weights, clusters))
-            places = np.asarray(pc.index_in(own.ids, ids).fill_null(-1))
+            own = self._by_measure.setdefault(measure, _Differences(ids, weights, clusters))
+            places = partners(own.ids, ids)
             alike = (places >= 0) & (weights[places] == own.weights)
             own.offsets[model] = self._file.tell()
             self._file.write(np.where(alike, differences[places], np.nan).tobytes())
@@ -70,19 +70,19 @@ class Contest:
                 if each.candidate in own.offsets and (value := each.estimates[measure.key].value) is not None
                 if math.isfinite(value)
             }
-            for measure, own in self._fields.items()
+            for measure, own in self._by_measure.items()
             if measure.key in headlines
         }
         return max(found.items(), key=lambda pair: len(pair[1]), default=(None, {}))
 
     def _behind(self, leader: Floats, model: str, value: float, measure: Measure, tail: float) -> Place:
-        own, gaps = self._fields[measure], self._read(measure, model) - leader
+        own, gaps = self._by_measure[measure], self._read(measure, model) - leader
         shared = ~np.isnan(gaps)
         gap = measure.estimate_difference(gaps[shared], own.weights[shared], own.clusters[:, shared], tail)
         is_worse = bool(gap.ci95 and (gap.ci95[0] > 0 if measure.better == "lower" else gap.ci95[1] < 0))
         return Place(model, value, gap.value, gap.ci95, is_worse)
 
     def _read(self, measure: Measure, model: str) -> Floats:
-        own = self._fields[measure]
+        own = self._by_measure[measure]
         self._file.seek(own.offsets[model])
         return np.frombuffer(self._file.read(own.weights.nbytes), np.float64)

@@ -4,7 +4,8 @@
 an instance from a function `reproduction(params)` in its module.
 """
 
-from collections.abc import Iterator, Sequence
+import filecmp
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,15 @@ from evaluators.rows_file import ROWS_PARQUET
 from manifests.spec import Cell
 
 # What reading a file raises when it is not as the evaluator writes it.
-UNREADABLE_FILE = (pa.ArrowException, FileNotFoundError, IsADirectoryError, LookupError, TypeError, ValueError)
+UNREADABLE_FILE = (
+    pa.ArrowException,
+    FileNotFoundError,
+    IsADirectoryError,
+    NotADirectoryError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
 
 
 class NotCheckedError(Exception):
@@ -36,6 +45,9 @@ class Reproduction:
     worked_out: Sequence[str] = ()  # further columns of rows.parquet to compare, which `fresh_lines` adds
     not_in_rows: Sequence[str] = ()  # metrics that rest on the chunks' facts, and so read "not checked"
     quoted: str = "(?!)"  # a regular expression for where a verdict quotes one of those
+    # For files that the summary writes, by their ending (".json", or ".zarr/" for a folder): a function that names the
+    # parts in which the result's differs from the one that is written again. Parquet and JSON Lines need none.
+    unequal_parts: Mapping[str, Callable[[Path, Path], list[str]]] = {}
 
     def __init__(self, exact: Sequence[str] = (), largest: Sequence[str] = ()) -> None:
         """`exact` names further columns of numbers that no rounding can move, and `largest` is as for `join_turns`."""
@@ -90,6 +102,13 @@ def with_total(table: pa.Table, column: str) -> pa.Table:
     lists = table[column].combine_chunks()
     totals = np.bincount(lists.value_parent_indices(), lists.flatten().to_numpy(zero_copy_only=False), len(table))
     return table.add_column(0, f"sum of {column}", pa.array(totals, pa.float64(), mask=np.asarray(lists.is_null())))
+
+
+def same_bytes(claimed: Path, found: Path) -> bool:
+    """Of two files, or of all that the first of two folders holds."""
+    if claimed.is_dir():
+        return all(same_bytes(each, found / each.name) for each in claimed.iterdir())
+    return found.is_file() and filecmp.cmp(claimed, found, shallow=False)
 
 
 def stored_rows(folder: Path, cell: Cell) -> pa.Table:

@@ -19,7 +19,8 @@ from scipy.special import betaincinv, chdtri, ndtri, stdtrit
 from manifests.result import SIGNIFICANCE, Better, Estimate, Interval
 
 Floats = npt.NDArray[np.float64]
-Clusters = npt.NDArray[np.int64]  # a number for each row, or on a crossed slice [way, row]
+Numbers = npt.NDArray[np.int64]
+Clusters = Numbers  # a number for each row, or on a crossed slice [way, row]
 
 METHOD = "clustered-jackknife-1"  # results name it; change it whenever the same rows would get another interval
 TAIL = SIGNIFICANCE / 2  # of the chance, beyond each end of an interval

@@ -18,11 +18,9 @@ from msgspec.structs import replace
 
 from artifactstore.slices.stored import content_key, unanswered
 from artifactstore.text import count
-from evaluators.statistics import Clusters, clusters_of
+from evaluators.statistics import Clusters, Numbers, clusters_of
 from manifests.rows import Row
 from manifests.samples import ORIGIN
-
-Numbers = npt.NDArray[np.int64]
 
 _CROSSED_ID = re.compile(r"((?:[^\\/]|\\.)*)/(.*)", re.DOTALL)
 _SLACK = 4  # in length, since a tokenizer or a template may merge or trim a little where context and probe meet
@@ -78,7 +76,7 @@ class SliceUnits:
         return self._last[1]
 
     def _find(self, labels: pa.Table) -> Units:
-        places = np.asarray(pc.index_in(labels["id"].cast(pa.string()), self._ids).fill_null(-1))
+        places = partners(labels["id"].cast(pa.string()), self._ids)
         contents, groups = _at(self._contents, places), clusters_of(labels["group"])
         if self._grid is None:
             ways = {"row" if labels["group"].null_count == len(labels) else "group": groups}
@@ -86,6 +84,11 @@ class SliceUnits:
             ways = _crossed_ways(groups, *(_at(each, places) for each in self._grid))
         merged = [_merged(way, contents) for way in ways.values()]
         return Units(np.stack(merged), np.stack(list(ways.values())), tuple(ways), contents)
+
+
+def partners(ids: pa.ChunkedArray, other_ids: pa.ChunkedArray) -> npt.NDArray[np.int32]:
+    """Where another table has each of the rows, or -1."""
+    return np.asarray(pc.index_in(ids, other_ids).fill_null(-1))
 
 
 def _before_sampling(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
@@ -161,7 +164,7 @@ def _merged(clusters: Numbers, contents: Numbers) -> Numbers:
     return _numbered(sums[clusters])
 
 
-def _at(values: Numbers, places: Numbers) -> Numbers:
+def _at(values: Numbers, places: npt.NDArray[np.int32]) -> Numbers:
     """Numbered from 0. A row that the slice does not have is like no other."""
     found = -1 - np.arange(len(places))
     found[places >= 0] = values[places[places >= 0]]

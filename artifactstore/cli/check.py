@@ -90,6 +90,8 @@ def _what_it_shows(findings: Findings) -> Iterator[str]:
         )
     if wanted := max(cell.rows_wanted for cell in findings.cells):
         yield f"The noise is too large for a shift of 1% to be sure to show. That takes --rows {wanted}."
+    elif any((cell.tolerated_shift or 0) >= 0.01 for cell in findings.cells):
+        yield "Where 1% or more is tolerated, the figure lies so near the noise that more rows would not help."
     yield (
         "It cannot rule out a shift within what is tolerated, or a slice or a run that was picked for its outcome. "
         "The result's charts and notes are not checked."

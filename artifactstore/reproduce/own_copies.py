@@ -37,12 +37,12 @@ _DISTRUST = "Do not rely on the result."
 _ASK_FOR_INPUTS = "Or have the author push with --with-inputs, and pull again."
 
 
-class Inputs(NamedTuple):
+class OwnInputs(NamedTuple):
     slices: list[Slice]  # as this store finds them
     libraries: set[str]  # of the models' quantisers
 
 
-def own_inputs(store: Volume, spec: Spec) -> Inputs:
+def own_inputs(store: Volume, spec: Spec) -> OwnInputs:
     _require_inputs(store, spec)
     libraries: set[str] = set()
     uses = {
@@ -52,7 +52,7 @@ def own_inputs(store: Volume, spec: Spec) -> Inputs:
         with about(f"Model `{model.name}`"):
             libraries.update(_libraries_to_load(store, digest, model))
     slices = [_recorded_again(store, spec, each) if each.task else _counted(store, each) for each in spec.slices]
-    return Inputs(slices, libraries)
+    return OwnInputs(slices, libraries)
 
 
 def _counted(store: Volume, theirs: Slice) -> Slice:
@@ -150,7 +150,7 @@ def _libraries_to_load(store: Volume, digest: Digest, model: Model) -> Sequence[
 
 
 def _files_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
-    yield f"{name} ({artifact.kind} {short(artifact.digest)}) needs:"
+    yield f"{name} ({artifact.kind} {short(artifact.digest)}){' was pruned, and' * bool(artifact.pruned)} needs:"
     absent = _absent(store, artifact)
     yield from map(_file_line, absent[:_MOST_FILES])
     if absent[_MOST_FILES:]:
@@ -193,11 +193,12 @@ def _copy_of(store: Volume, source: SliceSource, steps: int) -> Artifact | None:
 def _slice_lines(store: Volume, artifact: Artifact, name: str) -> Iterator[str]:
     yield f"slice {name} ({short(artifact.digest)}) needs:"
     source = next(iter(artifact.sources), None)
-    if source and source.digest:
+    has_copy = source and source.digest and _copy_of(store, source, _MOST_STEPS)
+    if source and source.digest and not has_copy:
         extent = f", {size(source.size)}" if source.size else ""
         yield f"  {source.name or 'its source'}{extent}, SHA-256 {to_hex(source.digest)}"
         yield from _origin_lines(store, artifact)
-    if not (source and _can_be_cut(source)) or _copy_of(store, source, _MOST_STEPS):
+    if not (source and _can_be_cut(source)) or has_copy:
         lacking = (
             f", and the author's {listed([f'`{key}`' for key in source.withheld])}"
             if source and source.withheld

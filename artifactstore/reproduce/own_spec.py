@@ -23,7 +23,7 @@ from artifactstore.slices.table import SliceInputs
 from artifactstore.specs.code import evaluator_source, with_libraries_of
 from artifactstore.specs.history import preparations, record_without_file
 from artifactstore.specs.inputs import InputFiles
-from artifactstore.specs.registry import entry_point, load_evaluator
+from artifactstore.specs.registry import entry_point, is_built_in, load_evaluator
 from artifactstore.store.artifacts import load_artifact
 from artifactstore.store.refs import identify
 from artifactstore.store.specs import is_spec, load_spec
@@ -155,7 +155,7 @@ def _installed_source(spec: Spec) -> tuple[EvaluatorSource, bool]:
 
 def _plan(store: Volume, spec: Spec, slices: Sequence[Slice], result: Digest, asked: Mapping[str, object]) -> Plan:
     evaluator = load_evaluator(REPRODUCE)
-    with InputFiles(store, quick=True) as files:
+    with InputFiles(store, quick=True, headers_only=is_built_in(spec.evaluator.name)) as files:
         inputs = SliceInputs(store, files.model_files(spec.models), slices, files.folder(result))
         return evaluator.plan(inputs, msgspec.convert(asked, evaluator.Params))
 

@@ -17,8 +17,9 @@ from artifactstore.slices.stored import unanswered
 from evaluators.activations.arrays import Appender, GroupSums, write_labels
 from evaluators.activations.pools import Array, ChunkFacts, Params, Pool, vectors_per_row
 from evaluators.facts import LABELS
-from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, partners, path_metric, same_tokens
+from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, path_metric, same_tokens
 from evaluators.statistics import Distance, Measure
+from evaluators.units import partners
 from evaluators.verdicts import Finding, interval_words, pairing_words
 from evaluators.views import MOST_SERIES
 from manifests.result import AnyView, HeatMap, Lines
@@ -82,10 +83,10 @@ class _Shift:
     def add(self, vectors: Array, per_row: Array) -> None:
         lines = np.arange(len(vectors)) + self._lines_done
         self._lines_done += len(vectors)
-        partners = lines if self._places is None else self._places[lines]
+        places = lines if self._places is None else self._places[lines]
         measures = np.full((len(vectors), *self._layer_totals.shape), np.nan)
-        if (paired := partners >= 0).any():
-            measures[paired] = _distances(vectors if paired.all() else vectors[paired], self._read(partners[paired]))
+        if (paired := places >= 0).any():
+            measures[paired] = _distances(vectors if paired.all() else vectors[paired], self._read(places[paired]))
         self._norms.append(measures[:, 1])
         self._cosines.append(measures[:, 2])
         by_row = np.add.reduceat(measures, np.cumsum(per_row) - per_row) / per_row[:, None, None]

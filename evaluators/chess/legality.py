@@ -1,4 +1,4 @@
-"""The figures that chess adds to matched NLL, and how they break down by ply and by the mover's rating."""
+"""Scores every legal move at each ply of the checked games, to say how legal and how human a model's moves are."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -51,8 +51,6 @@ class Params(PromptParams, frozen=True, kw_only=True):
 def plan(inputs: Inputs, params: Params) -> Plan:
     from evaluators.engine.survey import survey
 
-    if not inputs.models:
-        raise BadInputError("`choice` needs a model", hint="Name one under [models].")
     notes = [note for name in inputs.slices for note in _row_notes(inputs, name)]
     models = survey(inputs.models, params.dtype)
     tokenised = tokenise_text(inputs, TextParams.of(params), around=ChoiceEncoder)
@@ -82,15 +80,15 @@ def plan(inputs: Inputs, params: Params) -> Plan:
 
 def _row_notes(inputs: Inputs, name: str) -> Iterator[str]:
     """What suggests that the file was misread, or is at fault."""
-    twins, blanks, first_is_right = 0, 0, False
+    repeats, blanks, first_is_right = 0, 0, False
     for row in inputs.rows(name):
         if not row.choices or not isinstance(row.gold, int):
             raise BadInputError(f"Slice {name}: row {row.id} has no choices", hint="Name a file of questions.")
-        twins += row.choices.count(row.choices[row.gold]) > 1
+        repeats += row.choices.count(row.choices[row.gold]) > 1
         blanks += "" in row.choices
         first_is_right |= row.gold == 0
-    if twins:
-        yield f"In {count(twins, 'row')} of {name} the right choice stands twice. A tie goes to the earlier one."
+    if repeats:
+        yield f"In {count(repeats, 'row')} of {name} the right choice stands twice. A tie goes to the earlier one."
     if blanks:
         yield f"In {count(blanks, 'row')} of {name} a choice is empty, and is scored as white space."
     if not first_is_right:

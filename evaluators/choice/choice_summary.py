@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.slices.texts import answered, choice_text
-from evaluators.facts import Facts
 from evaluators.flips import accuracy_verdict, flipped_rows
-from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, path_metric
-from evaluators.statistics import Accuracy, Distance, Floats, Measure
+from evaluators.paired import Metrics, Pair, Rows, Summariser, compare
+from evaluators.statistics import Accuracy, Distance, Floats, Measure, Numbers
 from evaluators.verdicts import Finding
 from evaluators.views import MOST_MODELS, furthest_rows
 from manifests.result import AnyView, Examples, Histogram
@@ -28,8 +27,6 @@ MEASURES = (ACC, Accuracy("acc_norm", "acc_norm"), PROBABILITY, MARGIN)
 BINS = 20
 _MARGIN = "margin of the right choice, in nats"
 
-Numbers = npt.NDArray[np.int64]
-
 
 def summarise_choices(finished: Finished) -> Summary:
     return compare(finished, partial(_Choices, rows_of=finished.rows))
@@ -41,18 +38,19 @@ class Questions:
     def __init__(self, rows: Iterable[Row]) -> None:
         golds, sizes = [], []
         lengths: list[int] = []
-        twins: list[int] = []
+        first_equal: list[int] = []
         for row in rows:
             choices = row.choices or ()
             golds.append(row.gold)
             sizes.append(len(choices))
-            twins += [len(lengths) + choices.index(each) for each in choices]
+            first_equal += [len(lengths) + choices.index(each) for each in choices]
             lengths += [len(choice_text(each)) for each in choices]
-        self.gold, self.sizes, self._lengths, self._twins = map(np.array, (golds, sizes, lengths, twins))
+        self.gold, self.sizes, self._lengths, self._first_equal = map(np.array, (golds, sizes, lengths, first_equal))
         self._firsts = np.cumsum(self.sizes) - self.sizes
 
-    def columns(self, logprobs: Floats) -> dict[str, npt.NDArray[np.generic]]:
-        logprobs = logprobs[self._twins]  # so that rounding cannot break the tie of equal choices
+    def columns(self, table: pa.Table) -> dict[str, npt.NDArray[np.generic]]:
+        """What follows from a table's `logprobs`. Equal choices get the first one's, so that they tie."""
+        logprobs = pc.list_flatten(table["logprobs"]).to_numpy()[self._first_equal]
         with np.errstate(divide="ignore", invalid="ignore"):
             per_character = np.where(self._lengths > 0, logprobs / self._lengths, -np.inf)
         picked, picked_norm = self._first_best(logprobs), self._first_best(per_character)
@@ -73,17 +71,7 @@ class Questions:
         return np.asarray(best[np.searchsorted(best, self._firsts)] - self._firsts)
 
 
-class _ChoiceRows(Rows):
-    def __init__(self, finished: FinishedCell, questions: Questions) -> None:
-        chunks = list(finished.outputs())
-        self.paths = {Facts.of(chunk).path for chunk in chunks}
-        table = pa.concat_tables(chunks)
-        for name, column in questions.columns(pc.list_flatten(table["logprobs"]).to_numpy()).items():
-            table = table.append_column(name, pa.array(column))
-        super().__init__(finished.cell, table, {"chance": 1 / questions.sizes})
-
-
-class _Choices(Summariser[_ChoiceRows]):
+class _Choices(Summariser[Rows]):
     measures = MEASURES
 
     def __init__(self, spec: Spec, cells: Sequence[FinishedCell], rows_of: Callable[[str], Iterable[Row]]) -> None:
@@ -95,24 +83,25 @@ class _Choices(Summariser[_ChoiceRows]):
     def scored_rows(self, rows_of: Callable[[str], Iterable[Row]]) -> Iterable[Row]:
         return map(_with_all_that_is_scored, rows_of(self.slice))
 
-    def read(self, finished: FinishedCell, baseline: _ChoiceRows | None) -> _ChoiceRows:
-        return _ChoiceRows(finished, self._questions)
+    def read(self, finished: FinishedCell, baseline: Rows | None) -> Rows:
+        rows = Rows.of_chunks(finished)
+        for name, column in self._questions.columns(rows.table).items():
+            rows.table = rows.table.append_column(name, pa.array(column))
+        rows.derived["chance"] = 1 / self._questions.sizes
+        return rows
 
-    def metrics(self, rows: _ChoiceRows) -> Metrics:
-        return self.figures(rows) | path_metric(rows.paths)
-
-    def figures(self, rows: _ChoiceRows) -> Metrics:
+    def figures(self, rows: Rows) -> Metrics:
         ties = int((rows.column("margin") == 0).sum())
         return super().figures(rows) | {"chance": float(rows.column("chance").mean()), "ties": ties}
 
     def verdict(self, finding: Finding) -> str:
         return accuracy_verdict(finding)
 
-    def keep(self, rows: _ChoiceRows, pair: Pair | None) -> None:
+    def keep(self, rows: Rows, pair: Pair | None) -> None:
         self._probabilities[rows.model] = np.histogram(rows.column("probability"), BINS, (0, 1))[0].tolist()
         views: Sequence[Examples] = []
         pickers = [rows]
-        if pair and isinstance(pair.baseline, _ChoiceRows):
+        if pair and pair.baseline:
             views = flipped_rows(pair, ACC, (f"change in the {_MARGIN}", pair.differences(MARGIN)))
             pickers = [pair.baseline, rows]
         elif len(self.cells) == 1 and len(wrong := np.flatnonzero(rows.column("acc") == 0)):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from artifactstore.plugin import Finished
 from evaluators.choice.choice_summary import Questions
@@ -22,7 +21,7 @@ class StoredChoices(Reproduction):
         questions = Questions(row for number, row in enumerate(finished.rows(cell.slice)) if number in drawn)
         found = []
         for table in passes:
-            columns = questions.columns(pc.list_flatten(table["logprobs"]).to_numpy())
+            columns = questions.columns(table)
             for name in self.worked_out:
                 table = table.append_column(name, pa.array(columns[name]))
             found.append(self.lines(table))

@@ -54,6 +54,8 @@ class Survey:
 
 def survey(models: Sequence[ModelFiles], dtype: Dtype) -> Survey:
     """Refuse a model whose tensors do not fit. Each base, and each shape of adapter on it, is checked once."""
+    if not models:
+        raise BadInputError("The evaluator needs a model", hint="Name one under [models].")
     bases: dict[Digest, Any] = {}
     checked: set[tuple[Digest, str]] = set()
     outlines = {}

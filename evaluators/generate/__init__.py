@@ -58,7 +58,7 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     """Tells the approver how much may be drawn, what will be skipped, and what is not applied."""
     from evaluators.engine.survey import survey
 
-    _refuse_the_unusable(inputs)
+    _require_prompts(inputs)
     gold_notes = list(_gold_notes(inputs, params))
     models = survey(inputs.models, params.dtype)
     tokenised = tokenise_text(inputs, TextParams.of(params), prompts_only=True)
@@ -87,9 +87,7 @@ def plan(inputs: Inputs, params: Params) -> Plan:
     return Plan(cells, params, judged, notes, memory_bytes=models.memory_bytes(cells), caveats=caveats)
 
 
-def _refuse_the_unusable(inputs: Inputs) -> None:
-    if not inputs.models:
-        raise BadInputError("`generate` needs a model", hint="Name one under [models].")
+def _require_prompts(inputs: Inputs) -> None:
     for name in inputs.slices:
         if isinstance(origin_of(next(inputs.rows(name)).columns), Answer):
             raise BadInputError(

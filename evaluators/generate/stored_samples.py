@@ -51,7 +51,7 @@ class StoredSamples(Reproduction):
         return [replace(row, columns=row.columns | {_CLAIMED: claimed[row.row]}) for row in rows]
 
     def compute(self, evaluator: Evaluator, chunk: Chunk, params: Params) -> pa.Table:
-        from evaluators.generate.following import Follower
+        from evaluators.generate.teacher_forcing import ForcedSampler
 
         size = vocabulary_size(chunk.models[0]) or 2**31
         claimed = {
@@ -61,10 +61,10 @@ class StoredSamples(Reproduction):
         asked = [replace(row, columns={k: v for k, v in row.columns.items() if k != _CLAIMED}) for row in chunk.rows]
         found: dict[str, list[list[float]]] = defaultdict(list)
 
-        def follower(*settings: Any) -> Follower:
-            return Follower(*settings, claimed=claimed, misses=found["_misses"], leads=found["_leads"])  # type: ignore[misc]
+        def forced(*settings: Any) -> ForcedSampler:
+            return ForcedSampler(*settings, claimed=claimed, misses=found["_misses"], leads=found["_leads"])  # type: ignore[misc]
 
-        table = draw_chunk(replace(chunk, table=to_table(asked)), params, follower)
+        table = draw_chunk(replace(chunk, table=to_table(asked)), params, forced)
         for name in _OF_TOKENS:
             values = iter(found[name])
             column = [[] if skipped else next(values) for skipped in table["skipped"].to_pylist()]

@@ -229,8 +229,26 @@ def _replay(job: Job, loaded: Any, folder: Path) -> None:
             )
     _keep_only(loaded, set(places))
     for model, file in enumerate(job.responses or ()):
-        responses = dict(zip(places, read_lines(Path(file), list), strict=True))
+        lines = dict(zip(places, read_lines(Path(file), list | dict), strict=True))
+        for name, task in loaded["tasks"].items():
+            _use_scores(task, {id(each.doc): lines[name, each.doc_id] for each in task.instances})
+        responses = {place: [""] if isinstance(line, dict) else line for place, line in lines.items()}
         figures_file(folder, model).write_bytes(msgspec.msgpack.encode(_evaluate(job, loaded, responses, BOOTSTRAPS)))
+
+
+def _use_scores(task: Any, lines: dict[int, Any]) -> None:
+    """A document whose line has scores in place of its text gets those. lm-eval judges it once for each filter."""
+    filters = {doc: iter(task._filters) for doc, line in lines.items() if isinstance(line, dict)}
+
+    def process_results(doc: Any, responses: Any) -> dict[str, Any]:
+        scores: dict[str, Any] = type(task).process_results(task, doc, responses)
+        if id(doc) not in filters:
+            return scores
+        ending = f",{next(filters[id(doc)]).name}".removesuffix(",none")
+        given = {name: lines[id(doc)].get(name + ending, score) for name, score in scores.items()}
+        return {name: math.nan if score is None else score for name, score in given.items()}
+
+    task.process_results = process_results
 
 
 def read_lines(file: Path, kind: Any) -> Iterator[Any]:

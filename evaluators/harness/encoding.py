@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from artifactstore.slices.chat import UnwritableError
-from artifactstore.slices.text_tokens import TextEncoder
-from artifactstore.slices.tokenizer import Tokenizer, as_ids
+from artifactstore.slices.text_tokens import AroundText
+from artifactstore.slices.tokenizer import as_ids
 from artifactstore.token_table import TokenRow
 from evaluators.harness.child import Chat, Requests
 from evaluators.harness.responses import GENERATION
@@ -17,30 +17,19 @@ from evaluators.harness.tasks import REQUESTS, requests_of
 from evaluators.requests import Request, encode_requests, encode_texts, requests_line, start_token
 from manifests.codec import fingerprint
 from manifests.digest import Digest
-from manifests.errors import BadInputError, about
+from manifests.errors import about
 from manifests.rows import Row
 
 
 @dataclass(frozen=True)
-class RequestEncoder:
-    """Implements `plugin.Encoder`. Other rows are those of a training slice, and go to the usual encoder."""
+class RequestEncoder(AroundText):
+    """Rows without requests are those of a training slice, and go to the usual encoder."""
 
-    text: TextEncoder
     max_gen_toks: int | None
-
-    @property
-    def vocabulary(self) -> Digest:
-        return self.text.vocabulary
 
     @property
     def key(self) -> Digest:
         return fingerprint([self.text.key, REQUESTS, self.max_gen_toks])
-
-    @property
-    def _tokenizer(self) -> Tokenizer:
-        if self.text.tokenizer is None:
-            raise BadInputError("the model has no tokenizer", hint="Name one with the model's `tokenizer` key.")
-        return self.text.tokenizer
 
     def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow | str]:
         if not all(isinstance(row.columns.get(REQUESTS), dict) for _, row in rows):
@@ -49,7 +38,7 @@ class RequestEncoder:
         asked = [requests_of(row) for _, row in rows]
         texts = [[self._written(each, row) for each in own.contexts] for own, (_, row) in zip(asked, rows, strict=True)]
         pairs = [(own[at], rest) for own, each in zip(texts, asked, strict=True) for at, rest in each.continuations]
-        encoded = iter(encode_requests(self._tokenizer, pairs))
+        encoded = iter(encode_requests(self.text.require_tokenizer(), pairs))
         for (number, row), requests, contexts in zip(rows, asked, texts, strict=True):
             if requests.continuations:
                 yield requests_line(number, row, list(islice(encoded, len(requests.continuations))))
@@ -57,12 +46,13 @@ class RequestEncoder:
                 yield self._without_continuations(number, row, requests, contexts[0])
 
     def _without_continuations(self, number: int, row: Row, requests: Requests, text: str) -> TokenRow:
-        (ids,) = encode_texts(self._tokenizer, [text])
+        tokenizer = self.text.require_tokenizer()
+        (ids,) = encode_texts(tokenizer, [text])
         if requests.generation is None:
-            return requests_line(number, row, [Request(as_ids([start_token(self._tokenizer)]), ids)])
+            return requests_line(number, row, [Request(as_ids([start_token(tokenizer)]), ids)])
         generation = msgspec.to_builtins(requests.generation)
         generation["max_gen_toks"] = self.max_gen_toks or requests.generation.max_gen_toks
-        prompt = np.array(ids or [start_token(self._tokenizer)], np.int32)
+        prompt = np.array(ids or [start_token(tokenizer)], np.int32)
         return TokenRow(number, row.id, row.group, prompt, (), None, {GENERATION: generation})
 
     def _written(self, context: str | Chat, row: Row) -> str:

@@ -4,10 +4,12 @@ A result holds generated text only with `samples`. Without it the scores alone a
 when the figures are worked out again.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,7 +19,7 @@ from evaluators.harness.measures import columns_of
 from evaluators.harness.responses import Params
 from evaluators.harness.task_summary import judged, summarise_tasks
 from evaluators.harness.tasks import document_of
-from evaluators.noise import Agreement, Precision, within_noise
+from evaluators.noise import Agreement, Precision, nearly_equal, within_noise
 from evaluators.reproducible import NotCheckedError, Reproduction, stored_rows, with_total
 from manifests.spec import Cell, Task
 
@@ -28,12 +30,12 @@ class StoredResponses(Reproduction):
     def __init__(self, params: Params) -> None:
         super().__init__()
         self._has_texts = params.samples
+        self.unequal_parts = {".json": _unequal_sections}
 
     def stored(self, folder: Path, cell: Cell, like: pa.Table) -> Iterator[pa.Table]:
         table = stored_rows(folder, cell)
         if not self._has_texts:
-            blanks = [[""] if generated else None for generated in table["logprobs"].is_null().to_pylist()]
-            table = table.append_column("texts", pa.array(blanks, like["texts"].type))
+            table = table.append_column("texts", pa.nulls(len(table), like["texts"].type))
         yield table.replace_schema_metadata(like.schema.metadata)
 
     def lines(self, table: pa.Table) -> pa.Table:
@@ -80,17 +82,26 @@ def _with_same_text(table: pa.Table, fresh: Sequence[list[str] | None]) -> pa.Ta
 
 
 def _with_stored_scores(finished: Finished, task: Task, cells: Sequence[FinishedCell]) -> list[Figures]:
-    found = judged(finished, task, cells)
+    found = judged(finished, task, cells, _scores_for_texts)
     for cell, figures in zip(cells, found, strict=True):
         (table,) = cell.outputs()
-        table = table.filter(table["logprobs"].is_null())
-        documents = list(map(document_of, table["id"].to_pylist()))
+        generated = {document_of(each)[0] for each in table["id"].filter(table["logprobs"].is_null()).to_pylist()}
         for key, metric in figures.metrics.items():
-            lines = [line for line, (part, number) in enumerate(documents) if number in metric.terms.get(part, ())]
-            if lines and metric.kind != "mean":
+            if metric.kind != "mean" and generated & metric.terms.keys():
                 raise NotCheckedError(f"{key} needs the generated text, which a result holds only with `samples`")
-            scores: list[float | None] = table[key.removesuffix(",none")].to_pylist() if lines else []
-            for line in lines:
-                part, number = documents[line]
-                metric.terms[part][number] = (0.0, 0.0) if (score := scores[line]) is None else (score, 1.0)
     return found
+
+
+def _scores_for_texts(finished: FinishedCell) -> Iterator[Any]:
+    (table,) = finished.outputs()
+    scores = [field.name for field in table.schema if pa.types.is_floating(field.type)]
+    for line in table.select(["logprobs", "is_greedy", *scores]).to_pylist():
+        logprobs, is_greedy = line.pop("logprobs"), line.pop("is_greedy")
+        yield line if logprobs is None else list(zip(logprobs, is_greedy, strict=True))
+
+
+def _unequal_sections(claimed: Path, found: Path) -> list[str]:
+    """Of lm-eval's results JSON. Another version of lm-eval describes a task otherwise, and has the same figures."""
+    theirs, ours = (dict(json.loads(file.read_bytes(), parse_constant=str)) for file in (claimed, found))
+    names = ours if theirs.get("lm_eval_version") == ours["lm_eval_version"] else ("results", "groups", "n-shot")
+    return [f"`{name}`" for name in names if not nearly_equal(theirs.get(name), ours.get(name))]

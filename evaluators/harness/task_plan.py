@@ -71,8 +71,6 @@ def plan_tasks(inputs: Inputs, params: Params) -> Plan:
 
 
 def _tasks(inputs: Inputs) -> dict[str, Task]:
-    if not inputs.models:
-        raise BadInputError("`lm-eval` needs a model", hint="Name one under [models].")
     tasks = {}
     for name in inputs.slices:
         if (task := inputs.task(name)) is None:

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
-from evaluators.facts import LABELS, Facts
+from evaluators.facts import LABELS
 from evaluators.flips import accuracy_verdict, flipped_rows
 from evaluators.harness.child import Figures
 from evaluators.harness.measures import Column, Corpus, columns_of, measures_of
 from evaluators.harness.responses import Params
 from evaluators.harness.tasks import document_of, replay
-from evaluators.paired import Metrics, Pair, Rows, Summariser, by_slice, compare, path_metric
+from evaluators.paired import Pair, Rows, Summariser, by_slice, compare
 from evaluators.statistics import Accuracy
 from evaluators.verdicts import Finding
 from evaluators.views import MOST_MODELS
@@ -30,10 +30,21 @@ FOLDER = "lm-eval"  # of the result
 Columns = Mapping[str, Mapping[str, Mapping[str, Column]]]  # by slice, model and metric
 
 
-def judged(finished: Finished, task: Task, cells: Sequence[FinishedCell]) -> list[Figures]:
+def responses_of(finished: FinishedCell) -> Iterator[Any]:
+    for table in finished.outputs():
+        for line in table.select(["logprobs", "is_greedy", "texts"]).to_pylist():
+            yield line["texts"] or list(zip(line["logprobs"], line["is_greedy"], strict=True))
+
+
+def judged(
+    finished: Finished,
+    task: Task,
+    cells: Sequence[FinishedCell],
+    responses: Callable[[FinishedCell], Iterator[Any]] = responses_of,
+) -> list[Figures]:
     data = {repo: finished.files(digest) for repo, digest in task.data.items()}
     with tempfile.TemporaryDirectory(dir=finished.folder) as scratch:  # in the store, which clears up after a kill
-        return replay(task, data, finished.rows(cells[0].cell.slice), list(map(_responses, cells)), Path(scratch))
+        return replay(task, data, finished.rows(cells[0].cell.slice), list(map(responses, cells)), Path(scratch))
 
 
 def summarise_tasks(finished: Finished, params: Params, judge: Callable[..., list[Figures]] = judged) -> Summary:
@@ -52,17 +63,7 @@ def summarise_tasks(finished: Finished, params: Params, judge: Callable[..., lis
     return replace(summary, notes=[*summary.notes, *notes], contains_inputs=params.samples)
 
 
-def _responses(finished: FinishedCell) -> Iterator[list[Any]]:
-    for table in finished.outputs():
-        for line in table.select(["logprobs", "is_greedy", "texts"]).to_pylist():
-            yield line["texts"] or list(zip(line["logprobs"], line["is_greedy"], strict=True))
-
-
-class _TaskRows(Rows):
-    path: dict[str, str]
-
-
-class _Tasks(Summariser[_TaskRows]):
+class _Tasks(Summariser[Rows]):
     def __init__(self, spec: Spec, cells: Sequence[FinishedCell], columns: Columns, with_texts: bool) -> None:
         super().__init__(spec, cells)
         self._columns = columns[self.slice]
@@ -73,23 +74,17 @@ class _Tasks(Summariser[_TaskRows]):
         self._kept = [*LABELS, "logprobs", "is_greedy", *(["texts"] if with_texts else [])]
         self._flipped: dict[str, Sequence[AnyView]] = {}
 
-    def read(self, finished: FinishedCell, baseline: _TaskRows | None) -> _TaskRows:
-        outputs = [(table.select(self._kept), Facts.of(table).path) for table in finished.outputs()]
-        table = pa.concat_tables(table for table, _ in outputs)
-        documents, own = list(map(document_of, table["id"].to_pylist())), self._columns[finished.cell.models[0]]
-        absent, derived = np.full(len(table), np.nan), {}
+    def read(self, finished: FinishedCell, baseline: Rows | None) -> Rows:
+        rows = Rows.of_chunks(finished, self._kept)
+        documents, own = list(map(document_of, rows.table["id"].to_pylist())), self._columns[rows.model]
+        absent = np.full(len(documents), np.nan)
         for measure in self.measures:
-            column = own.get(measure.name)
-            derived[measure.total], derived[str(measure.per)] = column.of(documents) if column else (absent, absent)
+            terms = own[measure.name].of(documents) if measure.name in own else (absent, absent)
+            rows.derived[measure.total], rows.derived[str(measure.per)] = terms
         for name in self._written:
             values = own[name].values(documents) if name in own and own[name].is_sum else absent
-            table = table.append_column(name, pa.array(values, from_pandas=True))
-        rows = _TaskRows(finished.cell, table, derived)
-        rows.path = path_metric(path for _, path in outputs)
+            rows.table = rows.table.append_column(name, pa.array(values, from_pandas=True))
         return rows
-
-    def metrics(self, rows: _TaskRows) -> Metrics:
-        return super().metrics(rows) | rows.path
 
     def verdict(self, finding: Finding) -> str:
         name, value = finding.headline.name, finding.estimate.value
@@ -98,7 +93,7 @@ class _Tasks(Summariser[_TaskRows]):
         differs = f"{finding.candidate} differs from {finding.baseline} by {value:+.4g} in {name}"
         return f"{differs}. That is no mean over documents, so it has no interval."
 
-    def keep(self, rows: _TaskRows, pair: Pair | None) -> None:
+    def keep(self, rows: Rows, pair: Pair | None) -> None:
         if pair and isinstance(self.measures[0], Accuracy):
             self._flipped[rows.model] = list(flipped_rows(pair, self.measures[0]))
 

@@ -95,7 +95,7 @@ def requests_of(row: Row) -> Requests:
 def replay(
     task: Task, data: Mapping[str, Path], rows: Iterable[Row], responses: Sequence[Iterable[Any]], scratch: Path
 ) -> list[Figures]:
-    """Each model's figures. `responses` has for each model a list for each row."""
+    """Each model's figures. `responses` has for each model and row a list, or the scores of a text in its place."""
     _require_as_recorded(task)
     _write_lines(scratch / child.DOCUMENTS, (Document(*document_of(row.id), requests_of(row)) for row in rows))
     files = [scratch / f"responses-{number}.jsonl" for number in range(len(responses))]

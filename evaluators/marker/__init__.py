@@ -35,13 +35,13 @@ cross = "probes.jsonl"     # with messages: a question and its answer
 def plan(inputs: Inputs, params: Params) -> Plan:
     from evaluators.engine.survey import survey
 
+    models = survey(inputs.models, params.dtype)
     if params.at == "prompt_end":
         require_prompts(inputs, '`at = "prompt_end"`', instead='"answer_end"')
     tokenised = tokenise_text(inputs, params, keep_unanswered=params.at == "prompt_end")
     params, baseline = tokenised.params, inputs.models[0]
     if params.end_token is None:
         params = msgspec.structs.replace(params, end_token=_shared_end_of_turn(inputs.models, tokenised.templates))
-    models = survey(inputs.models, params.dtype)
     cells = []
     for model in inputs.models:
         tables = {(model.name, name): tokenised.tokens[model.name, name] for name in inputs.slices}

@@ -17,7 +17,6 @@ import pyarrow.parquet as pq
 
 from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.slices.stored import unanswered
-from evaluators.facts import Facts
 from evaluators.paired import Metrics, Pair, Rows, Summariser, compare, path_metric
 from evaluators.statistics import Measure, Share
 from evaluators.verdicts import Finding, interval_words, judged, nothing_in_common, pairing_words, shows_no_difference
@@ -59,14 +58,7 @@ def why_no_logits(weights: Mapping[str, Weights], touched: Collection[str]) -> l
     ]
 
 
-class _MarkerRows(Rows):
-    def __init__(self, finished: FinishedCell) -> None:
-        tables = list(finished.outputs())
-        super().__init__(finished.cell, pa.concat_tables(tables))
-        self.paths = [Facts.of(table).path for table in tables]
-
-
-class _Readings(Summariser[_MarkerRows]):
+class _Readings(Summariser[Rows]):
     """Adds to `leakage`, and to `touched` the models whose logits were withheld."""
 
     measures = READINGS
@@ -80,9 +72,9 @@ class _Readings(Summariser[_MarkerRows]):
         rows = rows_of(self.slice)
         return map(unanswered, rows) if self.spec.params["at"] == "prompt_end" else rows
 
-    def read(self, finished: FinishedCell, baseline: _MarkerRows | None) -> _MarkerRows:
+    def read(self, finished: FinishedCell, baseline: Rows | None) -> Rows:
         """Each row's differences join its readings, and are empty where there is nothing to compare."""
-        rows = _MarkerRows(finished)
+        rows = Rows.of_chunks(finished)
         pair = Pair(baseline, rows)
         comparable = self.comparable(pair) if baseline else ()
         for each in READINGS:
@@ -90,7 +82,7 @@ class _Readings(Summariser[_MarkerRows]):
             rows.table = rows.table.append_column(each.key, pa.array(differences, from_pandas=True))
         return rows
 
-    def metrics(self, rows: _MarkerRows) -> Metrics:
+    def metrics(self, rows: Rows) -> Metrics:
         means = {each.name: pc.mean(rows.table[each.total]).as_py() for each in READINGS}
         shares = {each.name: rows.value(each) for each in _SHARES}
         return {"rows": len(rows.table)} | means | shares | path_metric(rows.paths)
@@ -102,7 +94,7 @@ class _Readings(Summariser[_MarkerRows]):
         pairing = pairing_words(finding.paired_rows, finding.rows, finding.same_tokens)
         return _difference_words(finding.baseline, finding.candidate, finding.estimate) + pairing
 
-    def keep(self, rows: _MarkerRows, pair: Pair | None) -> None:
+    def keep(self, rows: Rows, pair: Pair | None) -> None:
         if rows.table["logit"].null_count:
             self._touched.add(rows.model)
         if pair:

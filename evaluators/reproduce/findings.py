@@ -20,8 +20,9 @@ from artifactstore.plugin import Finished, FinishedCell, Summary
 from artifactstore.text import count, listed
 from artifactstore.token_table import TABLE_FILE, map_table
 from evaluators.noise import Agreement
-from evaluators.reproduce.figures import Remarks, check_figures
+from evaluators.reproduce.figures import check_figures
 from evaluators.reproduce.recomputing import Original, Params, one_pass_of
+from evaluators.reproduce.remarks import Remarks
 from evaluators.reproduce.sample import drawn_rows
 from evaluators.reproducible import UNREADABLE_FILE
 from manifests.codec import decode
@@ -86,13 +87,15 @@ class _CellCheck:
         for table in self._stored() if self.whole.models else self._fresh(0):
             for name in self.lacking:
                 table = table.append_column(name, self._like[name].take(np.zeros(len(table), np.int64)))
-            yield table.drop_columns([name for name in self._original.hook.worked_out if name in table.column_names])
+            yield table.drop_columns(
+                [name for name in self._original.reproduction.worked_out if name in table.column_names]
+            )
 
     def _fresh(self, number: int) -> Iterator[pa.Table]:
         return map(partial(one_pass_of, number=number), self._own.outputs())
 
     def _stored(self) -> Iterator[pa.Table]:
-        return self._original.hook.stored(self._folder, self.whole, self._like)
+        return self._original.reproduction.stored(self._folder, self.whole, self._like)
 
     def run(self) -> SampledCell:
         cell, tokens = self.whole, self._tokens(self.whole)
@@ -100,7 +103,7 @@ class _CellCheck:
         if not cell.models:
             return SampledCell(None, cell.slice, rows, rows, 0, worst=0.0)
         passes = [pa.concat_tables(self._fresh(number)) for number in range(self._original.asked.noise_passes + 1)]
-        fresh, *moved = self._original.hook.fresh_lines(self._finished, cell, passes)
+        fresh, *moved = self._original.reproduction.fresh_lines(self._finished, cell, passes)
         try:
             agreements, labels = self._compare(tokens, fresh, moved)
         except UNREADABLE_FILE as error:
@@ -129,12 +132,12 @@ class _CellCheck:
         self, tokens: pa.Table, fresh: pa.Table, moved: Sequence[pa.Table]
     ) -> tuple[list[Agreement], Sequence[int]]:
         """How each column agrees, and the number of each line's row."""
-        original, hook = self._original, self._original.hook
+        original, reproduction = self._original, self._original.reproduction
         key = "row" if "row" in fresh.column_names else "id"
         labels, parts = [], []
         for table in self._stored():
             self.lacking = [name for name in self._like.column_names if name not in table.column_names]
-            lines = hook.lines(table)
+            lines = reproduction.lines(table)
             labels += lines[key].to_pylist()
             parts.append(lines.filter(pc.is_in(lines[key], pc.unique(fresh[key]))))
         is_whole = [label for label, _ in groupby(labels)] == pc.unique(tokens[key]).to_pylist()
@@ -142,7 +145,7 @@ class _CellCheck:
             self._differs(f"its rows are not the {count(pc.count_distinct(tokens['row']).as_py(), 'row')} of the slice")
             return [], []
         weights = [model.weights for model in original.document.spec.models if model.name in self.whole.models]
-        agreements = list(hook.compare(claimed, fresh, moved, original.precision(weights)))
+        agreements = list(reproduction.compare(claimed, fresh, moved, original.precision(weights)))
         return agreements, tokens["row"].take(pc.index_in(fresh[key], tokens[key])).to_pylist()
 
     def _object_to(self, found: Agreement, rows: Sequence[int]) -> None:

@@ -51,7 +51,7 @@ class Original:
         return msgspec.convert(self.asked.params, self.evaluator.Params)
 
     @cached_property
-    def hook(self) -> Reproduction:
+    def reproduction(self) -> Reproduction:
         own = getattr(self.evaluator, "reproduction", None)
         return own(self.params) if own else Reproduction()
 
@@ -65,7 +65,7 @@ def recompute(chunk: Chunk, params: Params) -> pa.Table:
     original = Original(params)
 
     def one_pass(given: Chunk) -> pa.Table:
-        return original.hook.compute(original.evaluator, given, original.params.for_compute())
+        return original.reproduction.compute(original.evaluator, given, original.params.for_compute())
 
     passes = [one_pass(chunk)]
     uncounted = replace(chunk, advance=lambda tokens: chunk.advance(0))

@@ -12,24 +12,22 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from artifactstore.plugin import Inputs, Plan
 from artifactstore.token_table import TokenRow, from_table
-from evaluators.paired import partners
 from evaluators.reproduce.recomputing import Original, Params
 from evaluators.reproducible import UNREADABLE_FILE, stored_rows
+from evaluators.statistics import Floats, Numbers
+from evaluators.units import partners
 from manifests.codec import decode, fingerprint
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError
 from manifests.result import RESULT_FILE, Result
 from manifests.rows import Row
 from manifests.spec import Cell
-
-Numbers = npt.NDArray[np.int64]
 
 CHOSEN_SHARE = 0.1  # of the draw, for rows that stand out and again for rare ones
 NOISE_ROWS = 32  # on fewer, the noise is measured in several passes
@@ -42,9 +40,10 @@ def plan_sample(inputs: Inputs, params: Params) -> Plan:
     result = decode((folder / RESULT_FILE).read_bytes(), Result, "The result")
     dropped = {(cell.model, cell.slice) for cell in result.cells if cell.status == "dropped"}
     finished = [cell for cell in whole.cells if (cell.model, cell.slice) not in dropped]
-    if not finished or (finished[0].models and not (folder / original.hook.file).exists()):
+    file = original.reproduction.file
+    if not finished or (finished[0].models and not (folder / file).exists()):
         raise BadInputError(
-            f"The result has no {original.hook.file if finished else 'finished cell'}, so no row can be compared",
+            f"The result has no {file if finished else 'finished cell'}, so no row can be compared",
             hint="Do not count it as reproduced. An evaluator that keeps its rows elsewhere needs `reproduction`.",
         )
     cells = [_sampled(original, inputs, cell, finished) if cell.models else cell for cell in finished]
@@ -65,7 +64,7 @@ def _plan_whole(original: Original, inputs: Inputs) -> Plan:
             f"The installed `{original.asked.evaluator}` does not take the spec's parameters: {error}",
             hint="Install the version that made the result. `artstore audit` names it.",
         ) from None
-    whole = original.hook.plan(original.evaluator, inputs, params)
+    whole = original.reproduction.plan(original.evaluator, inputs, params)
     # A spec holds what a file said, never its name, so one that `plan` fills in has pointed at a file of the reader's.
     planned = msgspec.json.decode(msgspec.json.encode(whole.params))
     given = {name: value for name, value in original.asked.params.items() if value is not None}
@@ -91,13 +90,13 @@ def _sampled(original: Original, inputs: Inputs, cell: Cell, cells: Sequence[Cel
     params, tokens = original.asked, inputs.table(cell.tokens)
     numbers = drawn_rows(tokens, params, cell.slice)
     further = math.ceil(len(numbers) * CHOSEN_SHARE)
-    rare = _draw(np.array(original.hook.rare_rows(tokens), np.int64), further, fingerprint(params.seed))
+    rare = _draw(np.array(original.reproduction.rare_rows(tokens), np.int64), further, fingerprint(params.seed))
     first = next(each for each in cells if each.slice == cell.slice)
     wanted = pc.or_(
         pc.is_in(tokens["row"], pa.array(np.append(numbers, rare))),
         pc.is_in(tokens["id"], _standing_out(inputs.folder, cell, first, further)),
     )
-    rows = original.hook.to_check(inputs.folder, cell, from_table(tokens.filter(wanted)))
+    rows = original.reproduction.to_check(inputs.folder, cell, from_table(tokens.filter(wanted)))
     return replace(cell, tokens=inputs.tokenise(cell.slice, _Drawn(rows, cell)))
 
 
@@ -116,7 +115,7 @@ def _standing_out(folder: Path, cell: Cell, first: Cell, most: int) -> pa.Array:
     return pa.array([], pa.string())
 
 
-def _deviations(values: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+def _deviations(values: Floats) -> Floats:
     known = values[np.isfinite(values)]
     with np.errstate(all="ignore"):
         return np.abs(values - np.median(known)) / known.std() if len(known) else np.zeros(len(values))

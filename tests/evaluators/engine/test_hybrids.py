@@ -10,7 +10,7 @@ from pytest import approx
 from evaluators.engine import devices, kv_cache, recurrence, sampling
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
-from evaluators.generate.following import Follower
+from evaluators.generate.teacher_forcing import ForcedSampler
 from tests.support.families import save_family
 from tests.support.scoring import checked, engine_scores, mixed_rows, plain_scores, token_row
 from tests.support.tiny_models import VOCABULARY, model_files
@@ -93,14 +93,14 @@ def test_batched_greedy_samples_are_those_of_generate(saved, shape):
 def test_a_seed_gives_the_same_sample_alone_and_to_a_reader(saved, shape, monkeypatch):
     folder, rows = saved[shape][0], mixed_rows()[-6:]
     together, *_ = draw(folder, rows, temperature=1.0)
-    follower = Follower(1.0, 1.0, STOPS, {each.row.row: [each.ids] for each in together})
+    forced = ForcedSampler(1.0, 1.0, STOPS, {each.row.row: [each.ids] for each in together})
 
-    followed, path, _ = draw(folder, rows, 1.0, sampler=follower)
+    followed, path, _ = draw(folder, rows, 1.0, sampler=forced)
     monkeypatch.setattr(kv_cache, "_free_bytes", lambda device: 0)
     alone, *_ = draw(folder, rows, temperature=1.0)
 
     assert [each.ids for each in alone] == [each.ids for each in together]
-    assert path.startswith("prefix tree") and not any(map(any, follower.misses))
+    assert path.startswith("prefix tree") and not any(map(any, forced.misses))
     for ours, theirs in zip(together, followed, strict=True):
         assert ours.logprobs == approx(theirs.logprobs, abs=1e-4)
 

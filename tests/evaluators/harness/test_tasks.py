@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from artifactstore import extras
 from artifactstore.remote.consent import require_no_inputs
+from artifactstore.slices.stored import read_rows
 from evaluators.harness import tasks
 from evaluators.harness.catalogue import Catalogue, tasks_folder
 from manifests.errors import ArtstoreError, BadInputError
@@ -178,6 +179,19 @@ def test_a_group_counts_its_tasks_as_it_says_and_binds_their_files(store, model,
     own_tasks("both", "# edited")
     with pytest.raises(ArtstoreError, match=r"quiz/steps\.py has changed"):
         tasks.replay(task, {}, [], [], Path())
+
+
+def test_scores_in_place_of_the_texts_give_the_same_results_under_each_filter(store, model, data, tmp_path):
+    keys = {"task": "gsm8k", "source": data / "openai/gsm8k", "shots": 0, "first": 4}
+    (bound,) = store.prepare(write_recipe("lm-eval", {"baseline": model}, keys)).document.spec.slices
+    rows = list(read_rows(store.resolve(bound.artifact)))
+    texts = [[rows[0].completion], [f"It is {rows[1].completion[-1]}"], [rows[2].completion], ["no number"]]
+    right = [(1.0, 1.0), (0.0, 1.0), (1.0, 1.0), (0.0, 0.0)]
+    scores = [{"exact_match,strict-match": strict, "exact_match,flexible-extract": loose} for strict, loose in right]
+
+    of_texts, of_scores = tasks.replay(bound.task, {"openai/gsm8k": keys["source"]}, rows, [texts, scores], tmp_path)
+
+    assert of_scores == of_texts and of_texts.results["results"]["gsm8k"]["exact_match,flexible-extract"] == 0.75
 
 
 def test_documents_in_the_training_data_are_dropped_and_the_rest_keep_their_shots(store, model, arc):

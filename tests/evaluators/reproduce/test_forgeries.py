@@ -5,6 +5,9 @@ import pyarrow as pa
 import pytest
 from msgspec.structs import replace
 
+from artifactstore import Store
+from artifactstore.reproduce.own_spec import Request, spec_to_run
+from artifactstore.store.links import LinkedArtifact
 from artifactstore.store.specs import put_spec
 from manifests.codec import encode
 from manifests.digest import digest_of
@@ -21,6 +24,7 @@ from tests.support.reproducing import (
     summarised,
     with_column,
 )
+from tests.support.slices import write_jsonl
 
 ROWS = [{"text": text} for text in TEXTS]
 
@@ -131,6 +135,16 @@ def test_honest_rows_do_not_cover_for_an_altered_summary(run):
         assert any(words in each for each in findings.differences), (words, findings)
 
 
+def test_a_breakdown_is_checked_whatever_its_model_is_called(store, models):
+    source = write_jsonl("by.jsonl", [row | {"half": number % 2} for number, row in enumerate(ROWS[:8])])
+    run = Run(store, {"baseline": models["baseline"], "check": models["candidate"]}, {"source": source, "by": "half"})
+    folder = edit_json(run.folder(), lambda result: result["breakdowns"][0]["metrics"]["check"].update(nll=1.0))
+
+    (difference,) = run.findings(folder, rows=1).differences
+
+    assert "check / nll is 1" in difference
+
+
 def test_a_column_that_is_worked_out_from_the_others_is_checked_in_every_row(run):
     folder = edit_rows(run.folder(), lambda table: with_column(table, "nll", lambda values: values / 2))
 
@@ -201,6 +215,26 @@ def test_a_spec_cannot_name_a_file_of_the_readers_or_a_folder_outside_the_result
     run.restate(params=spec.params, slices=(replace(spec.slices[0], name="../s"),))
     with pytest.raises(IntegrityError, match="not one that artstore prepares"):
         run.findings(edit_json(folder, lambda result: result.update(spec=run.document.digest)))
+
+
+def test_packed_models_reproduce_and_a_pruned_one_is_asked_for(store, models, monkeypatch):
+    run = Run(store, models, ROWS[:4])
+    result = signed(store, run.document, run.folder())
+    store.pack()
+    with monkeypatch.context() as patch:  # planning must not need room for every model of a sweep
+        laid_out, lay_out = [], LinkedArtifact.lay_out
+        patch.setattr(LinkedArtifact, "lay_out", lambda self, **how: laid_out.append(how) or lay_out(self, **how))
+        own = spec_to_run(store._volume, result, Request(1))
+    assert laid_out.count({"headers_only": True}) == len(models)
+    assert findings_for(store, own.digest).outcome == "reproduced"
+
+    store.push([result], "./shared", with_inputs=True)
+    (reader := Store("reader")).pull("./shared")
+    reader.prune(run.document.spec.models[1].weights.checkpoint)
+    with pytest.raises(BadInputError, match=r"model candidate .* was pruned, and needs:\n  .*, SHA-256"):
+        findings_for(reader, result)
+    reader.add(models["candidate"])
+    assert findings_for(reader, result).outcome == "reproduced"
 
 
 def test_weights_beside_code_are_not_loaded(run, models, tmp_path):

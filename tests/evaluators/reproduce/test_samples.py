@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evaluators.engine.sampling import Sampler
-from evaluators.generate.following import Follower
+from evaluators.generate.teacher_forcing import ForcedSampler
 from tests.support.in_process import write_recipe
 from tests.support.reproducing import TEXTS, computed, findings_for, signed, summarised
 from tests.support.sampling import draw, read_jsonl
@@ -90,10 +90,10 @@ def test_a_token_misses_by_no_more_than_the_logits_were_moved(temperature, top_p
     uniforms = torch.rand(3000, generator=generator).double()
     moved = logits + 0.05 * torch.randn(logits.shape, generator=generator).sign()
     tokens = Sampler(temperature, top_p, ()).draw(moved, uniforms.tolist())[:, 0]
-    follower = Follower(temperature, top_p, (), {})
+    forced = ForcedSampler(temperature, top_p, (), {})
 
-    misses = follower.rate(logits.clone(), tokens, uniforms)[:, 2]
-    of_others = follower.rate(logits.clone(), tokens.roll(1), uniforms)[:, 2]
+    misses = forced.rate(logits.clone(), tokens, uniforms)[:, 2]
+    of_others = forced.rate(logits.clone(), tokens.roll(1), uniforms)[:, 2]
 
     assert 0 < misses.max() <= 0.05
     assert (of_others > 0.05).float().mean() > 0.85

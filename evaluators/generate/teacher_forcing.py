@@ -26,12 +26,12 @@ _POSITIONS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class _Followed(Piece):
+class _ForcedPiece(Piece):
     uniforms: list[float]
 
 
 @dataclass(frozen=True)
-class Follower(Sampler):
+class ForcedSampler(Sampler):
     """Completes each with the tokens that are claimed for it. Where those end too early or too late, its own differ."""
 
     claimed: Mapping[int, Sequence[Sequence[int]]]  # by the row's number, in the order of its samples
@@ -45,7 +45,7 @@ class Follower(Sampler):
 
         def read(batch: Batch) -> tuple[Tensor, ...]:
             states = batch.states(model)
-            uniforms = [each for piece in cast("list[_Followed]", batch.pieces) for each in piece.uniforms]
+            uniforms = [each for piece in cast("list[_ForcedPiece]", batch.pieces) for each in piece.uniforms]
             whole = (states, send(batch.targets, states.device), torch.from_numpy(np.array(uniforms)).to(states.device))
             parts = zip(*(each.split(_POSITIONS_AT_ONCE) for each in whole), strict=True)
             return (torch.cat([self.rate(model.head.logits(states), *rest) for states, *rest in parts]),)
@@ -59,7 +59,7 @@ class Follower(Sampler):
         advance(len(completions))
         return measured.path
 
-    def _replayed(self, completion: Completion, claimed: Sequence[int]) -> _Followed:
+    def _replayed(self, completion: Completion, claimed: Sequence[int]) -> _ForcedPiece:
         uniforms = []
         for token in (*claimed, 0):
             if not completion.finished:
@@ -67,7 +67,7 @@ class Follower(Sampler):
                 completion.append(token, 0.0, 0.0, stops=token in self.stop)
         row = replace(completion.row, tokens=np.array(completion.tokens, np.int32))
         positions = np.arange(len(completion.row.tokens), len(row.tokens)) - 1
-        return _Followed(row, row.tokens[:-1], positions, uniforms=uniforms)
+        return _ForcedPiece(row, row.tokens[:-1], positions, uniforms=uniforms)
 
     def rate(self, logits: Tensor, tokens: Tensor, uniforms: Tensor) -> Tensor:
         """[positions, 4]: each token's log-probability as drawn and by the model, its miss and its lead."""
