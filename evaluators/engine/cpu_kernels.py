@@ -2,8 +2,10 @@
 
 Only a module's `forward` is replaced, so its name, its hooks and any adapter around it go on working. On a CPU the
 products go to oneDNN, which can be twice as fast as torch's default, and a packed weight takes the plain one's place.
+The choice follows from the processor and never from a timing, so that one machine always gives the same numbers.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -18,11 +20,30 @@ from artifactstore.checkpoints.architecture import is_tower
 from evaluators.engine.adapters import is_factor
 from evaluators.engine.devices import sizes_for
 
-Kernels = Literal["packed oneDNN weights", "oneDNN products", "fused activations", "torch's own kernels"]
+Kernels = Literal[
+    "packed oneDNN weights", "oneDNN products", "float32 products", "fused activations", "torch's own kernels"
+]
 OWN_KERNELS: Kernels = "torch's own kernels"
 
+# With AVX2 and no more, torch's default multiplies many rows faster than oneDNN, whose activations are slow there too.
+# Only on decoding's few rows does a packed weight still win.
+AVX2_ONLY = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+_FEWEST_WIDENED_ROWS = 8  # for fewer, widening the weight costs more than it saves
+_MOST_WIDENED = 1 << 22  # numbers of a weight at once, so that the allocator reuses their memory
+
+
+def _gelu_tanh(inputs: Tensor) -> Tensor:
+    """On a CPU, by way of (1 + tanh(x)) / 2 = sigmoid(2x), which takes half the time of torch's tanh."""
+    if sizes_for(inputs.device).gpu:
+        return F.gelu(inputs, approximate="tanh")
+    wide, slope = inputs.float(), math.sqrt(8 / math.pi)
+    gate = torch.addcmul(wide.new_tensor(slope), wide, wide, value=0.044715 * slope).mul_(wide).sigmoid_()
+    return gate.mul_(wide).to(inputs.dtype)
+
+
 # By class name: the function in one step, and oneDNN's name and variant for it.
-_GELU_TANH = (partial(F.gelu, approximate="tanh"), ("gelu", "tanh"))
+_GELU_TANH = (_gelu_tanh, ("gelu", "tanh"))
 _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[str, str]]] = {
     "NewGELUActivation": _GELU_TANH,
     "FastGELUActivation": _GELU_TANH,
@@ -33,15 +54,23 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[str, str]]] = {
 _NO_ACTIVATION = ("none", "")
 
 
-def choices(device: torch.device, dtype: torch.dtype) -> list[Kernels]:
+def choices(device: torch.device, dtype: torch.dtype, decoding: bool) -> list[Kernels]:
     """The fastest first."""
-    if on_onednn(device, dtype):
+    if on_onednn(device, dtype, decoding):
         return ["packed oneDNN weights", "oneDNN products", "fused activations", OWN_KERNELS]
+    if _is_emulated(device, dtype):
+        return ["float32 products", "fused activations", OWN_KERNELS]
     return ["fused activations", OWN_KERNELS]
 
 
-def on_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    return not sizes_for(device).gpu and _onednn_has(dtype)
+def on_onednn(device: torch.device, dtype: torch.dtype, decoding: bool = False) -> bool:
+    slower = AVX2_ONLY and dtype == torch.float32 and not decoding
+    return not sizes_for(device).gpu and not slower and _onednn_has(dtype)
+
+
+def _is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
+    """On a processor without half precision, torch multiplies it at a tenth of float32's rate."""
+    return not sizes_for(device).gpu and dtype != torch.float32 and not _onednn_has(dtype)
 
 
 @cache
@@ -67,7 +96,21 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     if on_onednn(weight.device, dtype):
         return product(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+    if _is_emulated(weight.device, dtype) and inputs.shape[:-1].numel() >= _FEWEST_WIDENED_ROWS:
+        return _widened_product(inputs, weight, bias, dtype)
     return F.linear(inputs.to(weight.dtype), weight, bias)
+
+
+def _widened_product(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The numbers of a product in half precision, which also sums in float32 and rounds once."""
+    inputs, output = inputs.to(dtype).float(), inputs.new_empty(*inputs.shape[:-1], len(weight), dtype=dtype)
+    step = max(1, _MOST_WIDENED // weight.shape[1])
+    with torch.autocast("cpu", enabled=False):
+        for start in range(0, len(weight), step):
+            columns = slice(start, start + step)
+            offset = None if bias is None else bias[columns].to(dtype).float()
+            output[..., columns] = F.linear(inputs, weight[columns].to(dtype).float(), offset)
+    return output
 
 
 class Installer:
@@ -117,13 +160,15 @@ class Installer:
         for name, module in self._model.named_modules():
             if kernels == "fused activations" or not self._is_linear(module) or is_tower(name):
                 continue
-            if is_factor(name):
-                # The next adapter's numbers are copied over these, so they are read where they lie.
-                _replace_forward(module, partial(linear, weight=module.weight, bias=module.bias), self._undo)
+            # The next adapter's numbers are copied over LoRA's factors, so those are read where they lie.
+            if kernels == "float32 products" or is_factor(name):
+                weight = _oriented(module, module.get_parameter("weight"))
+                _replace_forward(module, partial(linear, weight=weight, bias=module.bias), self._undo)
             else:
                 layers[module] = _Linear(module, self._autocast, self._undo, pack=kernels == "packed oneDNN weights")
         for activation in self._model.modules():
-            if (feeder := layers.get(self._feeders.get(activation))) and feeder.activation is None:
+            feeder = None if AVX2_ONLY else layers.get(self._feeders.get(activation))
+            if feeder and feeder.activation is None:
                 feeder.activation = activation
                 _replace_forward(activation, feeder.activate, self._undo)
             elif type(activation).__name__ in _ACTIVATIONS:
@@ -136,6 +181,10 @@ def _replace_forward(module: nn.Module, forward: Callable[[Tensor], Tensor], und
         undo.callback(delattr, module, "forward")
 
 
+def _oriented(module: nn.Module, weight: Tensor) -> Tensor:
+    return weight.t() if type(module) is Conv1D else weight
+
+
 class _Linear:
     """Runs one linear layer on oneDNN, and the activation that follows it while nobody is watching between the two."""
 
@@ -143,7 +192,7 @@ class _Linear:
         self.activation: nn.Module | None = None
         self._module = module
         self._plain: Tensor = module.get_parameter("weight")
-        weight = self._oriented(self._plain.data).to(autocast or self._plain.dtype)
+        weight = _oriented(module, self._plain.data).to(autocast or self._plain.dtype)
         if pack:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, sizes_for(weight.device).batch_tokens)
         if pack and weight.dtype == self._plain.dtype:
@@ -154,11 +203,8 @@ class _Linear:
         self._bias = None if module.bias is None else module.get_parameter("bias").to(weight.dtype)
         _replace_forward(module, self.forward, undo)
 
-    def _oriented(self, weight: Tensor) -> Tensor:
-        return weight.t() if type(self._module) is Conv1D else weight
-
     def _unpack(self) -> None:
-        self._plain.data = self._oriented(self._weight.to_dense()).contiguous()
+        self._plain.data = _oriented(self._module, self._weight.to_dense()).contiguous()
         del self._weight
 
     @property

@@ -96,7 +96,6 @@ def batches(pieces: Sequence[Piece], layouts: Iterable[Layout], watch: Watch | N
 
 
 Read = Callable[[Batch], Sequence[Tensor]]
-
 """Gives tensors that each have a line for every position read in the batch, or a line for every piece."""
 
 
@@ -112,6 +111,8 @@ def measure(models: Sequence[Model], pieces: Sequence[Piece], read: Read, advanc
     progress = Recount(rescaled(advance, sum(len(piece.tokens) for piece in pieces), _row_tokens(pieces)))
     prefixes = Prefixes([piece.tokens for piece in pieces])
     suspects: list[int] = []
+    for model in models:
+        model.choose_kernels(decoding=False)
     while True:
         batching = _choose_batching(models, pieces, prefixes)
         checker = Checker(models, pieces, (getattr(read, "__code__", None), batching), lambda: advance(0))

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from evaluators.engine import long_rows
 from evaluators.engine.cpu_kernels import OWN_KERNELS, Installer, Kernels, choices, linear
-from evaluators.engine.devices import send, set_float32_products, sizes_for
+from evaluators.engine.devices import is_device_error, send, set_float32_products, sizes_for
 from evaluators.engine.params import Dtype
 from evaluators.engine.pieces import Ints
 from manifests.errors import BadInputError
@@ -151,8 +151,10 @@ class Model:
     batching: Batching = "padded batches"
     kernels: Kernels = OWN_KERNELS
     attends_in_blocks: bool = False  # on long rows
-    unusable: set[str] = field(default_factory=set)  # decoders
+    unusable: set[str] = field(default_factory=set)  # decoders and kernels
     gave_way: list[str] = field(default_factory=list)  # the paths that proved wrong
+    _decoding: bool = False
+    _tried: set[Kernels] = field(default_factory=lambda: {OWN_KERNELS})
 
     @property
     def autocast(self) -> torch.dtype | None:
@@ -171,9 +173,29 @@ class Model:
         """The module that the final states enter. A loader's model has none that is known."""
         return self.module.get_output_embeddings() if isinstance(self.module, PreTrainedModel) else None
 
+    def choose_kernels(self, *, decoding: bool) -> None:
+        """The fastest that run, for many rows at a time or for decoding's few. Each kind is tried when first due."""
+        self._decoding = decoding
+        order = choices(self.device, self.compute_dtype, decoding)
+        self.kernels = next(kernels for kernels in order if kernels not in self.unusable)
+        if self.kernels not in self._tried:
+            self._tried.add(self.kernels)
+            if not self._runs():
+                self.slow_the_kernels()
+
     def slow_the_kernels(self) -> None:
-        order = choices(self.device, self.compute_dtype)
-        self.kernels = order[order.index(self.kernels) + 1]
+        self.unusable.add(self.kernels)
+        self.choose_kernels(decoding=self._decoding)
+
+    def _runs(self) -> bool:
+        """A model that reads a packed weight itself gets NaN, or fails in whatever way its code happens to."""
+        with self.running():
+            try:
+                return not self.states(send([[0, 1]], self.device)).isnan().any()
+            except Exception as error:
+                if is_device_error(error):
+                    raise
+                return False
 
     def running(self) -> AbstractContextManager[None]:
         """Call the model and its head only inside this."""

@@ -1,11 +1,13 @@
 """Finds the fast paths that a newly loaded model can take at all, from a few tokens. `checks` judges their numbers."""
 
+from typing import get_args
+
 import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from evaluators.engine import cpu_kernels
 from evaluators.engine.checks import HEAD_STEPS, STEPS, error_in, error_of, head_error
+from evaluators.engine.cpu_kernels import OWN_KERNELS, Kernels
 from evaluators.engine.devices import send
 from evaluators.engine.long_rows import grows_by_the_square, in_blocks
 from evaluators.engine.model import Head, Model
@@ -38,11 +40,10 @@ def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
             error = error_in(lambda: model.states(on_device), expected)
         model.attends_in_blocks = error <= 8 * STEPS[model.precision]
     if rounds:
+        model.unusable |= set(get_args(Kernels)) - {OWN_KERNELS}
         model.batching = "one row at a time"
         return
-    model.kernels = cpu_kernels.choices(model.device, model.compute_dtype)[0]
-    while model.kernels != cpu_kernels.OWN_KERNELS and not _runs(model, on_device, expected):
-        model.slow_the_kernels()
+    model.choose_kernels(decoding=False)
     if _depends_on_longest_row(model):
         model.batching = "one row at a time"
     elif _may_use_a_tree(model):
@@ -69,12 +70,6 @@ def _choose_head(model: Model, ids: Tensor) -> Tensor:
             model.head = head
             return seen[0]
     return model.own_logits(ids)
-
-
-def _runs(model: Model, ids: Tensor, expected: Tensor) -> bool:
-    """A model that reads a packed weight itself gets NaN."""
-    with model.running():
-        return bool(np.isfinite(error_in(lambda: model.states(ids[:1]), expected[:1])))
 
 
 def _depends_on_longest_row(model: Model) -> bool:

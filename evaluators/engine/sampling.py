@@ -73,6 +73,7 @@ class Sampler:
     def complete(self, model: Model, completions: Sequence[Completion], advance: Advance) -> str:
         """Finish them all, and say which paths ran. After each step, `advance` hears how many it finished."""
         progress = Recount(advance)
+        model.choose_kernels(decoding=True)
         while True:
             name = choose_decoder(model, completions)
             try:

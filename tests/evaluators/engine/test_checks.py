@@ -19,7 +19,6 @@ from tests.support.scoring import checked, chunk_of, engine_scores, mixed_rows, 
 from tests.support.tiny_models import VOCABULARY, model_files, reference_model, save_model, tiny_model
 
 ROWS = mixed_rows()
-needs_onednn = pytest.mark.skipif(not cpu_kernels.on_onednn(torch.device("cpu"), torch.bfloat16), reason="needs oneDNN")
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +73,21 @@ def test_a_fault_in_the_tree_is_caught(llama, exact, monkeypatch, where):
     assert sum(reported) == sum(len(row.tokens) for row in ROWS)
 
 
-@needs_onednn
 def test_a_fault_only_in_bfloat16_is_caught(llama, monkeypatch):
-    forward = cpu_kernels._Linear.forward
+    monkeypatch.setattr(cpu_kernels, "_onednn_has", lambda dtype: False)  # so that every processor takes one path
+    linear = cpu_kernels.linear
     sound, check = checked(engine_scores, llama, ROWS, "bfloat16")
     assert not check.gave_way
 
-    def faulty(self, inputs):
-        output = forward(self, inputs)
+    def faulty(inputs, weight, bias):
+        output = linear(inputs, weight, bias)
         return output * 1.03 if output.dtype == torch.bfloat16 else output
 
-    monkeypatch.setattr(cpu_kernels._Linear, "forward", faulty)
+    monkeypatch.setattr(cpu_kernels, "linear", faulty)
     assert not checked(engine_scores, llama, ROWS)[1].gave_way
     (losses, _, path), check = checked(engine_scores, llama, ROWS, "bfloat16")
 
-    assert check.gave_way == ("packed oneDNN weights",) and "fused activations" in path
+    assert check.gave_way == ("float32 products",) and "fused activations" in path
     assert losses == approx(sound[0], rel=1e-2)
 
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 from pytest import approx
 
-from evaluators.engine import devices, forward
+from evaluators.engine import cpu_kernels, devices, forward
 from evaluators.engine.loading import load_models
 from evaluators.engine.model import Head
 from evaluators.engine.pieces import Piece
+from evaluators.engine.sampling import Completion, Sampler
 from manifests.errors import ArtstoreError
-from tests.support.scoring import engine_scores, mixed_rows, plain_scores, token_row
+from tests.support.scoring import checked, engine_scores, mixed_rows, plain_scores, token_row
 from tests.support.tiny_models import SHAPES, model_files, reference_model, save_model, tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -85,12 +86,36 @@ def test_an_unknown_cap_is_noticed_even_when_the_probe_s_logits_are_small(tmp_pa
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_packed_weights_replace_the_plain_ones_unless_the_model_reads_them(tmp_path):
-    (packed,) = load_models([saved(tmp_path / "gpt2")], "float32", "cpu")
-    assert packed.kernels == "packed oneDNN weights"
-    assert packed.module.transformer.h[0].mlp.c_fc.weight.untyped_storage().nbytes() == 4
+@pytest.mark.parametrize("avx2_only", [False, True])
+@pytest.mark.parametrize("shape", ["gpt2", "gemma2", "mamba"])
+def test_each_processor_gets_its_kernels_for_scoring_and_for_decoding(tmp_path, monkeypatch, shape, avx2_only):
+    """Packed weights replace the plain ones, unless the model reads them, as Mamba does."""
+    monkeypatch.setattr(cpu_kernels, "AVX2_ONLY", avx2_only)
+    files, onednn = saved(tmp_path, shape), "oneDNN products" if shape == "mamba" else "packed oneDNN weights"
+    (model,), drawn = load_models([files], "float32", "cpu"), [Completion(mixed_rows()[2], 4, 0)]
 
-    assert load_models([saved(tmp_path / "mamba", "mamba")], "float32", "cpu")[0].kernels == "oneDNN products"
+    path, check = checked(Sampler(0, 1, []).complete, model, drawn, lambda finished: None)
+    assert path.endswith(onednn) and not check.gave_way
+    with model.running():
+        emptied = [each for each in model.module.parameters() if each.untyped_storage().nbytes() == 4]
+    assert bool(emptied) == (shape != "mamba")
+
+    assert ("fused activations" if avx2_only else onednn) in assert_plain(files, mixed_rows())
+
+
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=["bfloat16", "bf16-mixed"])
+def test_a_product_through_float32_rounds_as_one_in_bfloat16_does(monkeypatch, weights):
+    monkeypatch.setattr(cpu_kernels, "_onednn_has", lambda dtype: False)
+    monkeypatch.setattr(cpu_kernels, "_MOST_WIDENED", 64 * 30)
+    torch.manual_seed(0)
+    given = [torch.randn(shape).to(weights) for shape in ((2, 20, 64), (100, 64), (100,))]
+    exact = torch.nn.functional.linear(*(each.bfloat16().double() for each in given))
+
+    with torch.autocast("cpu", torch.bfloat16, enabled=weights == torch.float32):
+        found = cpu_kernels.linear(*given)
+
+    assert found.dtype == torch.bfloat16
+    assert (found == exact.bfloat16()).float().mean() > 0.999
 
 
 @pytest.mark.parametrize("device", DEVICES)
