@@ -13,6 +13,7 @@ NAMES = (
     "store",
     "packing",
     "scoring",
+    "long_rows",
     "published",
     "quantised",
     "tasks.equal",

@@ -22,6 +22,7 @@ class Timing:
     seconds: float
     peak_bytes: int | None = None
     stdout: str = ""
+    stderr: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def timed(*command: object, cwd: Path | None = None, env: dict[str, str] | None 
         if done.returncode:
             raise RuntimeError(f"{command} failed:\n{done.stderr[-4000:]}")
         seconds, peak_bytes = figures.read().split()
-    return Timing(float(seconds), int(peak_bytes), done.stdout)
+    return Timing(float(seconds), int(peak_bytes), done.stdout, done.stderr)
 
 
 def peer_programs(name: str) -> Path:

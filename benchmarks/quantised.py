@@ -5,21 +5,20 @@ dequantised to float32, which is what artstore measures. llama.cpp's programs mu
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import llama_cpp
 from benchmarks.harness import Line, Timing, data_file, timed
+from benchmarks.llama_cpp import WINDOW
 from benchmarks.scoring import evaluate
-from benchmarks.scoring_inputs import downloaded
-from tests.support.quantised import save_gguf
+from benchmarks.scoring_inputs import SMOL, downloaded
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-WINDOW, WINDOWS = 512, 8
-IN_FLOAT32 = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+WINDOWS = 8
+IN_FLOAT32 = ("-fa", "off", *llama_cpp.FLOAT32_CACHE)
 BY_ITS_KERNELS = ("-ub", 16)  # a build with BLAS dequantises the weights for a batch of 32 tokens or more
 
 # By our name: the line of llama.cpp's, the factor to our units, and how far the same arithmetic may differ.
@@ -38,9 +37,9 @@ WITH_ITS_KERNELS = 0.1  # how far the mean KL may differ where llama.cpp quantis
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
-    original, windows = downloaded(MODEL), WINDOWS * scale
+    original, windows = downloaded(SMOL), WINDOWS * scale
     whole, quantised, dequantised = (work / f"{name}.gguf" for name in ("F32", "Q4_0", "Q4_0-F32"))
-    save_gguf(whole, original, split_by="smollm")
+    llama_cpp.smol_as_gguf(whole)
     timed("llama-quantize", whole, quantised, "Q4_0")
     timed("llama-quantize", "--allow-requantize", quantised, dequantised, "F32")
     text = data_file("text/wikitext2_raw_test_hfjoin.txt")
@@ -63,8 +62,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 
 
 def _perplexity(model: Path, work: Path, *options: object) -> Timing:
-    shared = ["-c", WINDOW, "-b", WINDOW, "-t", os.environ.get("OMP_NUM_THREADS") or os.cpu_count()]
-    return timed("llama-perplexity", "-m", model, "--kl-divergence-base", work / "logits", *shared, *options)
+    return llama_cpp.perplexity(model, "--kl-divergence-base", work / "logits", "-b", WINDOW, *options)
 
 
 def _figures(done: Timing) -> dict[str, float]:
@@ -75,9 +73,9 @@ def _figures(done: Timing) -> dict[str, float]:
 
 
 def _drift(work: Path, original: Path, quantised: Path, windows: int) -> Timing:
-    """llama.cpp saves its tokens after 20 bytes, and scores what follows the middle token of each window."""
+    """llama.cpp saves its tokens after 20 bytes."""
     tokens = np.fromfile(work / "logits", np.int32, windows * WINDOW, offset=20).reshape(windows, WINDOW)
-    rows = [{"tokens": row, "answer_start": WINDOW // 2 + 1} for row in tokens.tolist()]
+    rows = llama_cpp.as_it_scores(tokens.tolist())
     (work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     models = f"baseline = {json.dumps(str(original))}\nq4 = {json.dumps(quantised.name)}"
     (work / "artstore.toml").write_text(f'evaluator = "drift"\n[models]\n{models}\n[slices.s]\nsource = "rows.jsonl"\n')
