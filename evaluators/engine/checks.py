@@ -33,6 +33,8 @@ NOISE_DRAWS = 4  # at most for a sequence; more are made only while it seems to 
 STEPS = {"float32": 2**-16, "tf32": 2**-10, "float16": 2**-10, "bfloat16": 2**-7, "bf16-mixed": 2**-7}
 
 _HEAD_POSITIONS = 16
+# Attention over fewer tokens rounds a third as much as it does in any batch, so noise is measured on no fewer.
+_SHORTEST_NOISY = 32
 
 # What is compared: a module's output, the states that the head takes, or the log-probabilities of the next tokens.
 Quantity = nn.Module | Literal["states", "logprobs"]
@@ -126,20 +128,29 @@ class Comparison:
                 self.worst = max(self.worst, *judged)
                 return True
             if draw < NOISE_DRAWS and all(error < _largest(each) for each, error in errors.items()):
-                with self.model.untouched(), _rounded_otherwise(self.model, draw):
-                    for quantity, moved in self._read(stretch).items():
-                        noise = np.nan_to_num(error_of(moved, expected[quantity]), posinf=0)
-                        self._noise[quantity] = max(self._noise[quantity], float(noise))
+                self._measure_noise(stretch, draw)
         return False
+
+    def _measure_noise(self, stretch: Stretch, draw: int) -> None:
+        """A short sequence is repeated to make it longer, in both passes. The same positions are compared."""
+        length = max(stretch.length, min(_SHORTEST_NOISY, self.model.context or _SHORTEST_NOISY))
+        with self.model.untouched():
+            unmoved = self._expected[stretch] if length == stretch.length else self._read(stretch, length)
+            with _rounded_otherwise(self.model, draw):
+                moved = self._read(stretch, length)
+        for quantity in moved:
+            noise = np.nan_to_num(error_of(moved[quantity], unmoved[quantity]), posinf=0)
+            self._noise[quantity] = max(self._noise[quantity], float(noise))
 
     def _tolerance(self, quantity: Quantity) -> float:
         return max(STEPS[self.model.precision], min(NOISE_FACTOR * self._noise[quantity], _largest(quantity)))
 
-    def _read(self, stretch: Stretch, with_head: bool = False) -> Readings:
+    def _read(self, stretch: Stretch, length: int = 0, with_head: bool = False) -> Readings:
         """The same quantities as were found, from the sequence alone."""
         self.alive()
         model, piece, wanted = self.model, self.pieces[stretch.number], self.found[stretch]
-        ids, positions = send(piece.tokens[None, : stretch.length], model.device), stretch.positions
+        tokens = np.resize(piece.tokens[: stretch.length], length or stretch.length)
+        ids, positions = send(tokens[None], model.device), stretch.positions
         readings: Readings = {}
         if modules := [each for each in wanted if isinstance(each, nn.Module)]:
             lines = model.tap(ids, modules, lambda _, output: output[send(positions, output.device)])

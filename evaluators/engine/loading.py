@@ -68,9 +68,9 @@ class _Base:
             self._adapter.detach()
         self._adapter = Attached(self._module, files.adapter, files.weights.scale) if files.adapter else None
         device = next(self._module.parameters()).device
-        model = Model(self._module, device, self._precision, sizes_for(device).batch_tokens)
+        model = Model(self._module, device, self._precision, sizes_for(device).batch_tokens, self._context)
         with explained("The model's forward pass failed", "Check that it runs on token ids of shape [batch, length]."):
-            choose_paths(model, self._vocabulary(), self._context)
+            choose_paths(model, self._vocabulary())
         return model
 
     def _vocabulary(self) -> int:

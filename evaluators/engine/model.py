@@ -148,6 +148,7 @@ class Model:
     device: torch.device  # of its input; later layers may be on other GPUs
     precision: Dtype
     batch_tokens: int
+    context: int | None = None  # the most tokens that it reads at once
     identity: Hashable = None  # of its weights
     head: Head = field(default_factory=Head)
     batching: Batching = "padded batches"

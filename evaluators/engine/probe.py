@@ -22,9 +22,9 @@ AMPLIFICATION = 16
 _ATTENTION, _RECURRENT = {"full_attention", "sliding_attention"}, {"conv", "linear_attention"}
 
 
-def choose_paths(model: Model, vocabulary: int, context: int | None) -> None:
+def choose_paths(model: Model, vocabulary: int) -> None:
     """Set the model's head, kernels and batching."""
-    ids = np.random.default_rng(0).integers(vocabulary, size=(2, min(LENGTH, context or LENGTH)))
+    ids = np.random.default_rng(0).integers(vocabulary, size=(2, min(LENGTH, model.context or LENGTH)))
     shared = ids.shape[1] // 2
     ids[0, 0] = 0
     ids[1, :shared] = ids[0, :shared]

@@ -100,6 +100,20 @@ def test_rounding_is_not_taken_for_a_fault(tmp_path, shape, dtype):
     assert check.tolerance < (0.02 if dtype == "float16" else 0.2)
 
 
+def test_rows_of_a_few_tokens_keep_the_tree_when_attention_scores_are_in_the_thousands(tmp_path):
+    """Pythia's are. torch rounds them less in a row of a few tokens alone than in any batch."""
+    tiny, random = tiny_model("gpt_neox", hidden_size=256, num_attention_heads=2), np.random.default_rng(0)
+    for layer in tiny.gpt_neox.layers:
+        layer.attention.query_key_value.weight.data *= 0.02
+        layer.attention.query_key_value.bias.data.view(2, 3, -1)[:, :2, 32:] = 30  # where RoPE does not turn them
+    tiny.save_pretrained(tmp_path)
+    files = model_files(tmp_path)
+
+    for number in range(20):
+        _, check = checked(engine_scores, files, [token_row(number, random.integers(VOCABULARY, size=5))])
+        assert not check.gave_way and check.tolerance < 1e-2
+
+
 def test_logits_so_large_that_bfloat16_rounds_them_by_nats_are_still_sampled_in_pages(tmp_path):
     tiny = tiny_model("gpt_neox")
     tiny.get_output_embeddings().weight.data += 30 * torch.randn(32)  # the same for every token, as Pythia has learnt
