@@ -19,8 +19,11 @@ from evaluators import harness
 from evaluators.harness.encoding import RequestEncoder
 
 
-def beside_lm_eval(label: str, data: Path, keys: Keys, batch_sizes: Sequence[int], target: str) -> Line:
-    folder, model = data.parent / keys["task"], downloaded(SMOL)
+def beside_lm_eval(
+    label: str, data: Path, keys: Keys, batch_sizes: Sequence[int], target: str, other: tuple[str, Path] | None = None
+) -> Line:
+    """On SmolLM2-135M, or on the `other` model, by its name and folder."""
+    folder, (model_name, model) = data.parent / keys["task"], other or ("SmolLM2-135M", downloaded(SMOL))
     store = Store(folder / "store")
     spec = store.prepare(write_recipe(folder, data, [model], [keys])).document.spec
     tokenizer = Tokenizers().load(model, model, SMOL)
@@ -40,6 +43,6 @@ def beside_lm_eval(label: str, data: Path, keys: Keys, batch_sizes: Sequence[int
         require_equal(label, logprobs, [logprob for logprob, _ in peer["responses"]], 1e-4)
     elif texts != peer["responses"]:
         raise RuntimeError(f"{label}: the generated texts differ")
-    label = f"{label}, SmolLM2-135M, {len(ours.rows):,} documents"
+    label = f"{label}, {model_name}, {len(ours.rows):,} documents"
     theirs = f"lm-eval, batches of {peer['batch_size']}"
     return Line(label, Timing(tokenising + ours.seconds), theirs, Timing(peer["seconds"]), target)

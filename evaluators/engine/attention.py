@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ def _all_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Ru
     if rule.cap is None and rule.sinks is None:
         mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
     else:
-        scores = rule.capped(scores_of(query, key).mul_(rule.scale)).add_(mask)
+        scores = rule.capped(_scores(query, key).mul_(rule.scale)).add_(mask)
         weights = _weights(scores.unflatten(2, (sharing, -1)), rule.sinks)
         mixed = weights.flatten(2, 3).to(value.dtype) @ value
     return torch.unflatten(mixed, 2, (sharing, -1))
@@ -132,10 +133,26 @@ def _by_head(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Rule
     return mixed
 
 
-def scores_of(query: Tensor, key: Tensor) -> Tensor:
+def _scores(query: Tensor, key: Tensor) -> Tensor:
     """In float32 whatever the dtype. Scores reach the thousands, where half precision moves them by whole nats."""
     with torch.autocast(query.device.type, enabled=False):
         return query.float() @ key.float().mT
+
+
+def small_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for many matrices of a few rows. On a CPU, weighted bags of lines are nearly twice as fast."""
+    if sizes_for(left.device).gpu:
+        with torch.autocast(left.device.type, enabled=False):
+            return left @ right
+    lines, starts = _bags(left.shape)
+    sums = F.embedding_bag(lines, right.flatten(0, -2), starts, per_sample_weights=left.flatten(), mode="sum")
+    return sums.view(*left.shape[:-1], -1)
+
+
+@lru_cache(4)
+def _bags(shape: torch.Size) -> tuple[Tensor, Tensor]:
+    lines = torch.arange(shape[:-2].numel() * shape[-1], dtype=torch.int32).view(*shape[:-2], 1, -1).expand(shape)
+    return lines.flatten(), torch.arange(0, shape.numel(), shape[-1], dtype=torch.int32)
 
 
 def _weights(scores: Tensor, sinks: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ With pages, sequences enter and leave a batch at any step. The pages in use alwa
 reads them where they lie: nothing is padded to the longest sequence, and nothing is copied as a sequence grows.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -23,9 +24,9 @@ from transformers import DynamicCache, PreTrainedModel
 
 from artifactstore.machine import available_memory
 from artifactstore.token_table import TokenRow
-from evaluators.engine.attention import Rule, plugged_in, scores_of
+from evaluators.engine.attention import Rule, plugged_in, small_products
 from evaluators.engine.checks import error_in
-from evaluators.engine.devices import send, sizes_for
+from evaluators.engine.devices import send
 from evaluators.engine.forward import Batch, Carry, batches
 from evaluators.engine.model import Model
 from evaluators.engine.pieces import Ints, Piece, Prefixes, padded
@@ -36,6 +37,7 @@ PAGE = 32  # tokens
 
 PREFILL_TOKENS = 4096  # at most, since their keys and values wait beside the cache
 CACHE_SHARE, STATE_SHARE = 0.5, 0.25  # of the free memory: for pages, and for recurrent states
+_CLEARED_AHEAD = 32  # pages
 _PROBE_STEPS = 2
 _PROBE_PROMPT = 6
 _PLAINLY_WRONG = 0.1  # a model that ignores its cache is off by about 1
@@ -56,6 +58,8 @@ class Pages:
         """`like` is each layer's keys and then its values, as [lines, heads, width]. Layers may have the same."""
         self.capacity = capacity
         pools = {id(part): part.new_empty(capacity, part.shape[1], PAGE, part.shape[2]) for part in _distinct(like)}
+        for keys in _distinct(like[::2]):  # these lie transposed in memory, as the queries multiply them
+            pools[id(keys)] = pools[id(keys)].view(capacity, keys.shape[1], -1, PAGE).mT
         self.pools, self.by_layer = list(pools.values()), [pools[id(part)] for part in like]
         self.held: dict[Hashable, list[int]] = {}  # each sequence's pages, in order
         self._owners: list[tuple[Hashable, int]] = []  # each page's sequence, and its place among that one's pages
@@ -78,9 +82,10 @@ class Pages:
             held.append(len(self._owners) - 1)
         # A mask does not hide a NaN in fresh memory. Clearing only what is reached leaves the rest uncommitted.
         if self._cleared < len(self._owners):
+            reached = len(self._owners) + _CLEARED_AHEAD
             for pool in self.pools:
-                pool[self._cleared : len(self._owners)] = 0
-            self._cleared = len(self._owners)
+                pool[self._cleared : reached] = 0
+            self._cleared = reached
 
     def remove(self, sequences: Sequence[Hashable]) -> None:
         """Move the last pages into the holes that these leave."""
@@ -115,7 +120,6 @@ class PagedAttention:
         starts = (rank - firsts[owners]) * PAGE
         self._ages = send((positions[owners] - starts)[:, None] - np.arange(PAGE), device)  # [pages, PAGE]
         self._masks: dict[int | None, Tensor] = {}
-        self._lines: dict[torch.Size, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         """Each of the three is [sequences, heads, width], and so is the output. The layers must call in order."""
@@ -126,7 +130,7 @@ class PagedAttention:
 
         # Heads that share their keys become more queries of one head: [pages, key heads, sharing, PAGE].
         asked = (query.float() * rule.scale).unflatten(1, (key.shape[1], -1))
-        scores = rule.capped(scores_of(keys, asked.index_select(0, owners)).mT.contiguous())
+        scores = rule.capped(small_products(asked.index_select(0, owners), keys.mT.float()))
         peaks = scores.add_(self._mask(rule.window).to(query.device)).amax(-1).flatten(1)
 
         # One softmax over all the pages of a sequence. Unlike `index_add`, a bag sums in the same order every time.
@@ -134,23 +138,12 @@ class PagedAttention:
             return F.embedding_bag(in_order, by_page.flatten(1).float(), firsts, mode=mode)
 
         peaks = over_pages(peaks, "max")
-        weights = scores.sub_(peaks[owners].view(*scores.shape[:-1], 1)).exp_()
-        mixed = over_pages(self._weighted(weights.to(values.dtype), values), "sum")
+        weights = scores.sub_(peaks[owners].view(*scores.shape[:-1], 1)).mul_(math.log2(math.e)).exp2_()
+        mixed = over_pages(small_products(weights.to(values.dtype), values), "sum")
         totals = over_pages(weights.sum(-1), "sum")
         if rule.sinks is not None:
             totals += (rule.sinks.flatten() - peaks).exp_()
         return (mixed.view(*totals.shape, -1) / totals[:, :, None]).to(value.dtype)
-
-    def _weighted(self, weights: Tensor, values: Tensor) -> Tensor:
-        """`weights @ values`. On a CPU, a weighted bag of lines is twice as fast as so many small products."""
-        if sizes_for(values.device).gpu:
-            return weights @ values
-        if weights.shape not in self._lines:
-            lines = torch.arange(values[..., 0].numel()).view(*values.shape[:2], 1, PAGE)
-            self._lines[weights.shape] = lines.expand_as(weights).reshape(-1, PAGE)
-        lines, weights = self._lines[weights.shape], weights.view(-1, PAGE)
-        sums = F.embedding_bag(lines, values.flatten(0, 2), per_sample_weights=weights, mode="sum")
-        return sums.view(len(values), -1)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from evaluators.engine.attention import small_products
 from evaluators.engine.devices import send, sizes_for
 from evaluators.engine.pieces import Ints, Layout
 
@@ -258,8 +259,7 @@ class StepRecurrence:
         pair = pair * pair.square().sum(-1, keepdim=True).add_(_NORM_EPSILON).rsqrt_()
         pair = pair.repeat_interleave(state.shape[1] // pair.shape[1], 1)
         (query, key), decay = pair.unbind(2), inputs.log_decay.float().exp()[:, :, None]
-        with torch.autocast(state.device.type, enabled=False):
-            recalled, expected = (pair @ state).mul_(decay[:, :, None]).unbind(2)
+        recalled, expected = small_products(pair, state).mul_(decay[:, :, None]).unbind(2)
         change = (inputs.value - expected).mul_(inputs.strength[:, :, None])
         state.mul_(decay[:, :, None]).addcmul_(key[:, :, :, None], change[:, :, None])
         output = recalled.addcmul_((query * key).sum(-1, keepdim=True), change)
