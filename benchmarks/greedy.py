@@ -9,16 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Line, Timing, peer_programs, timed
-from benchmarks.sampling import THREADS, Job, Sampled, Setting, passages
+from benchmarks.ctranslate2 import LIBRARIES, convert
+from benchmarks.harness import THREADS, Line, Timing
+from benchmarks.llama_cpp import smol_as_gguf
+from benchmarks.sampling import Job, Sampled, Setting, passages
 from benchmarks.scoring_inputs import SMOL, downloaded
-from tests.support.quantised import save_gguf
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 48, 32, 96
 TRIAL_PROMPT_TOKENS, TRIAL_NEW_TOKENS = 4, 12  # in the same proportion
 
-# By default it multiplies with MKL on Intel's processors, and with oneDNN on others.
-_PACKED_MKL = {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"}
 # A build with BLAS uses it for 32 tokens or more, and llama.cpp's own kernels for fewer.
 _LLAMA_CPP = ("-no-kvu -ub 512", "-no-kvu -ub 24")
 
@@ -36,16 +35,14 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 
 
 def ctranslate2(job: Job, work: Path) -> Sampled:
-    programs, job = peer_programs("ctranslate2"), replace(job, converted=work / "ctranslate2")
-    timed(programs / "ct2-transformers-converter", "--model", job.model, "--output_dir", job.converted)
-    python = {"python": programs / "python"}
-    tries = [({"workers": workers}, python | env) for env in ({}, _PACKED_MKL) for workers in {1, THREADS}]
+    job = replace(job, converted=work / "ctranslate2")
+    python = {"python": convert(job.model, job.converted)}
+    tries = [({"workers": workers}, python | env) for env in LIBRARIES.values() for workers in {1, THREADS}]
     return _at_its_best(job, work, "ctranslate2", tries)
 
 
 def llama_cpp(job: Job, work: Path) -> Sampled:
-    job = replace(job, converted=work / "model.gguf")
-    save_gguf(job.converted, job.model, split_by="smollm")
+    job = replace(job, converted=smol_as_gguf(work / "model.gguf"))
     return _at_its_best(job, work, "llama_cpp", [({"options": options}, {}) for options in _LLAMA_CPP])
 
 

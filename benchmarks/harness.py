@@ -9,6 +9,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 ARTSTORE = Path(sys.executable).with_name("artstore")
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)  # for peers that must be told
 PEERS = {
     "models": ["lm-eval[hf]", "nnsight", "peft"],
     "ctranslate2": ["ctranslate2", "transformers", "torch"],  # its converter needs the other two

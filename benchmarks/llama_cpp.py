@@ -1,14 +1,12 @@
 """llama.cpp as a peer: a checkpoint as GGUF, and `llama-perplexity` on it. Its programs must be on the path."""
 
-import os
 from pathlib import Path
 
-from benchmarks.harness import Timing, timed
+from benchmarks.harness import THREADS, Timing, timed
 from benchmarks.scoring_inputs import SMOL, Rows, downloaded
 from tests.support.quantised import save_gguf
 
 WINDOW = 512
-THREADS = os.environ.get("OMP_NUM_THREADS") or os.cpu_count()
 FLOAT32_CACHE = ("-ctk", "f32", "-ctv", "f32")
 
 

@@ -19,14 +19,15 @@ from tokenizers import Tokenizer
 
 from artifactstore import Store
 from benchmarks import llama_cpp
-from benchmarks.harness import ARTSTORE, REPOSITORY, Line, Timing, data_file, peer_programs, timed
+from benchmarks.ctranslate2 import LIBRARIES, convert
+from benchmarks.harness import ARTSTORE, REPOSITORY, THREADS, Line, Timing, data_file, timed
 from benchmarks.in_process import compute_cell
-from benchmarks.llama_cpp import THREADS, WINDOW
+from benchmarks.llama_cpp import WINDOW
 from benchmarks.scoring import require_equal
 from benchmarks.scoring_inputs import SMOL, downloaded, write_recipe
 from evaluators import matched_nll
 
-ROWS, TRIAL_ROWS = 16, max(2, int(THREADS))
+ROWS, TRIAL_ROWS = 16, max(2, THREADS)
 TOLERANCE = 1e-4
 
 Windows = list[list[int]]
@@ -38,9 +39,6 @@ class Settings(NamedTuple):
     library: str
     workers: int = 1
     batch_size: int = 1
-
-
-LIBRARIES = {"oneDNN": {"CT2_USE_MKL": "0"}, "MKL": {"CT2_USE_MKL": "1"}}
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
@@ -59,19 +57,16 @@ def _after_loading(folder: Path, model: Path, windows: Windows) -> Line:
     store, recipe = Store(folder / "store"), write_recipe(folder, [model], [{"tokens": each} for each in windows])
     ours = compute_cell(store, store.prepare(recipe).document.spec, matched_nll)
 
-    programs, converted = peer_programs("ctranslate2"), folder / "converted"
-    timed(
-        programs / "ct2-transformers-converter", "--model", model, "--output_dir", converted, "--quantization=float32"
-    )
+    converted = folder / "converted"
+    script = (convert(model, converted), "-P", REPOSITORY / "benchmarks" / "peers" / "ctranslate2_scoring.py")
 
     def score(settings: Settings, rows: Windows) -> tuple[float, list[float]]:
         (folder / "rows.json").write_text(json.dumps(rows))
-        script = (programs / "python", "-P", REPOSITORY / "benchmarks" / "peers" / "ctranslate2_scoring.py")
-        done = timed(*script, converted, folder / "rows.json", *settings[1:], env=LIBRARIES[settings.library])
+        done = timed(*script, converted, folder / "rows.json", *settings[1:], THREADS, env=LIBRARIES[settings.library])
         found = json.loads(done.stdout)
         return found["seconds"], found["losses"]
 
-    shares = [(1, 1), (1, TRIAL_ROWS), (int(THREADS), 1)]
+    shares = [(1, 1), (1, TRIAL_ROWS), (THREADS, 1)]
     trials = (Settings(library, *share) for library in LIBRARIES for share in shares)
     best = min(trials, key=lambda settings: score(settings, windows[:TRIAL_ROWS])[0])
     seconds, losses = score(best, windows)

@@ -1,7 +1,6 @@
 """Greedy sampling in float32 with the model loaded, by our engine and by a peer. Our time includes the check."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -16,14 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from artifactstore.checking import CellChecks
 from artifactstore.token_table import TokenRow
-from benchmarks.harness import REPOSITORY, Timing, data_file, timed
+from benchmarks.harness import REPOSITORY, THREADS, Timing, data_file, timed
 from benchmarks.in_process import DEVICE
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
 from tests.support.tiny_models import model_files
 
 TIE = 1e-3  # between two logits, where rounding may pick either token
-THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
 
 Ids = list[list[int]]
 Setting = Mapping[str, Any]

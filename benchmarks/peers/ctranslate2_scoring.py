@@ -1,15 +1,13 @@
-"""`ctranslate2_scoring.py MODEL ROWS WORKERS BATCH`: CTranslate2's seconds and losses in float32, after loading."""
+"""`ctranslate2_scoring.py MODEL ROWS WORKERS BATCH THREADS`: its seconds and losses in float32, after loading."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
 
 import ctranslate2
 
-model, rows_file, workers, batch_size = *sys.argv[1:3], *map(int, sys.argv[3:])
-threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count())
+model, rows_file, workers, batch_size, threads = *sys.argv[1:3], *map(int, sys.argv[3:])
 generator = ctranslate2.Generator(
     model, compute_type="float32", inter_threads=workers, intra_threads=threads // workers
 )
