@@ -15,8 +15,8 @@ from artifactstore.progress import track
 from artifactstore.remote.push import stored_receipts
 from artifactstore.space.copies import MODEL_KINDS, Copies, weight_files
 from artifactstore.store import names, refs
-from artifactstore.store.artifacts import PRUNED, Artifact, artifact_folder, has_artifact
-from artifactstore.store.blobs import require_sound
+from artifactstore.store.artifacts import PRUNED, Artifact, artifact_folder, has_artifact, manifest_name
+from artifactstore.store.blobs import flush_blobs, require_sound
 from artifactstore.store.chains import Chains
 from artifactstore.store.gc import Needs, free_blobs, room_of
 from artifactstore.store.graph import Graph
@@ -74,6 +74,7 @@ def prune(
         confirm(plan.summary())
     for artifact in plan.successors():  # or the original might be the only sound copy
         require_sound(volume, artifact.manifest.files, known={})
+        volume.disk.flush_names([manifest_name(artifact.digest)])
     with gc_lock(volume.disk) as lease:
         plan = _Plan(request, agreed=plan)
         summary = plan.summary()
@@ -102,9 +103,9 @@ def _explaining_what_stays() -> Iterator[None]:
 
 
 def _free(volume: Volume, trash: str, blobs: set[Digest]) -> int:
-    graph = Graph(volume)
-    unneeded = blobs - _needs(graph).blobs
-    room = room_of(volume, unneeded)
+    needs = _needs(graph := Graph(volume))
+    flush_blobs(volume, needs.redundant)  # an `unpack` that died may have left a plain file that is not yet on disk
+    room = room_of(volume, unneeded := blobs - needs.blobs)
     free_blobs(graph, trash, unneeded)
     return room
 

@@ -265,6 +265,33 @@ def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
         assert after.verify().ok
 
 
+@pytest.mark.parametrize("job", [Unpacking], indirect=True)
+@pytest.mark.parametrize("command", ["prune", "rm"])
+def test_a_base_is_not_freed_on_the_strength_of_a_plain_file_that_was_never_flushed(job, command, impatient):
+    def flush(inode):
+        interrupt(inode)
+        trace.flushed(inode)
+
+    def die():
+        raise KeyboardInterrupt
+
+    flushes, store = [], fresh_store()
+    with steps(flushed=flushes.append):
+        store.unpack("run@v2")
+    for number in range(len(flushes)):
+        store, interrupt = fresh_store(), at_step(number, die)
+        with closing(Trace(store.root)) as trace:
+            with steps(flushed=flush):
+                with pytest.raises(KeyboardInterrupt):
+                    store.unpack("run@v2")
+                getattr(store, command)("run@v1")
+                if command == "rm":
+                    store.gc()
+            trace.flushed((store.root / "packed").stat().st_ino)  # the disk may save a deletion whenever it likes
+            trace.note()
+        assert contents(restored(trace.after_power_cut(trace.moments[-1])).resolve("run@v2")) == job.FILES[1]
+
+
 @pytest.mark.parametrize("job", [Packing, Unpacking, Pruning], indirect=True)
 def test_gc_and_the_start_of_a_run_at_any_step(job, monkeypatch):
     def intrude():
