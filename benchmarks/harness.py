@@ -12,7 +12,7 @@ ARTSTORE = Path(sys.executable).with_name("artstore")
 PEERS = {
     "models": ["lm-eval[hf]", "nnsight", "peft"],
     "ctranslate2": ["ctranslate2", "transformers", "torch"],  # its converter needs the other two
-    "dvc": ["dvc"],
+    "dvc": ["dvc[s3]"],
     "aws": ["awscli"],
 }
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from artifactstore import Store
 from benchmarks.harness import ARTSTORE, Line, Timing, timed
+from benchmarks.store import fastest
 from manifests.digest import digest_of
 from tests.support.hub.server import Hub
 
@@ -37,7 +38,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
         place = work / "load"
         _write(place, folders)
         rounds = [_round(hub, place) for _ in range(ROUNDS if sum(map(len, folders)) < MANY_FILES else 1)]
-        push, upload, pull, download = (min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True))
+        push, upload, pull, download = map(fastest, zip(*rounds, strict=True))
         yield Line(f"Push and verify {name}", push, "upload_folder", upload, "at most 1.2x its time")
         yield Line(f"Pull and hash {name}", pull, "snapshot_download", download)
         shutil.rmtree(place)

@@ -8,6 +8,7 @@ from pathlib import Path
 from artifactstore import Store
 from artifactstore.store.cache import CACHE, let_settle
 from benchmarks.harness import ARTSTORE, Line, Timing, timed
+from benchmarks.store import fastest
 from tests.support.many_results import fill_results
 
 SPECS = 10_000
@@ -29,7 +30,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     first = listing("--json")
     yield Line(f"`results --json` on {len(titles):,} specs, with no cache", first, target=TARGET)
     for options in (["--json"], ["--csv"], []):
-        again = min((listing(*options) for _ in range(3)), key=lambda timing: timing.seconds)
+        again = fastest(listing(*options) for _ in range(3))
         if options == ["--json"] and json.loads(again.stdout) != json.loads(first.stdout):
             raise RuntimeError("the cache changed the listing")
         yield Line(f"`{' '.join(['results', *options])}`, again", again, target=TARGET)

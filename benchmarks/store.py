@@ -8,7 +8,7 @@ import hashlib
 import os
 import random
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from artifactstore import Store
@@ -46,7 +46,11 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 def measure(folder: Path, *command: object, tries: int = 1) -> Timing:
     os.sync()
     environment = ENVIRONMENT | {"DVC_SITE_CACHE_DIR": str(folder / ".dvc-site")}
-    return min((timed(*command, cwd=folder, env=environment) for _ in range(tries)), key=lambda each: each.seconds)
+    return fastest(timed(*command, cwd=folder, env=environment) for _ in range(tries))
+
+
+def fastest(timings: Iterable[Timing]) -> Timing:
+    return min(timings, key=lambda timing: timing.seconds)
 
 
 def start_dvc(folder: Path) -> Path:
@@ -91,7 +95,7 @@ def write_small_files(folder: Path, count: int) -> None:
 
 
 def large_files(folder: Path, mebibytes: int) -> Iterator[Line]:
-    sums = [write_large_file(folder / "data" / f"shard-{number}", mebibytes) for number in range(LARGE_FILES)]
+    sums = [write_random(folder / "data" / f"shard-{number}", mebibytes * 2**20) for number in range(LARGE_FILES)]
     amount = f"{LARGE_FILES * mebibytes / 1024:g} GiB"
     adding, verifying = f"add {amount} in {LARGE_FILES} files", f"verify {amount}"
 
@@ -101,7 +105,7 @@ def large_files(folder: Path, mebibytes: int) -> Iterator[Line]:
         shutil.rmtree(folder / "copy")
         shutil.rmtree(folder / ".artstore", ignore_errors=True)
         adds.append(measure(folder, ARTSTORE, "add", "data", "--name", "data", "--store", ".artstore"))
-    add, copy = (min(timings, key=lambda each: each.seconds) for timings in (adds, copies))
+    add, copy = fastest(adds), fastest(copies)
     if measure(folder, ARTSTORE, "show", "data", "--sha256sums").stdout.split()[::2] != sums:
         raise RuntimeError("The stored digests are not the files' SHA-256")
     verify = measure(folder, ARTSTORE, "verify", tries=2)
@@ -124,13 +128,13 @@ def large_files(folder: Path, mebibytes: int) -> Iterator[Line]:
     shutil.rmtree(folder)
 
 
-def write_large_file(file: Path, mebibytes: int) -> str:
+def write_random(file: Path, size: int) -> str:
     """Random bytes, which compress no better than weights do. Returns their SHA-256."""
     file.parent.mkdir(parents=True, exist_ok=True)
     hasher = hashlib.sha256()
     with file.open("wb") as stream:
-        for _ in range(mebibytes):
-            stream.write(block := os.urandom(1 << 20))
+        for start in range(0, size, 2**20):
+            stream.write(block := os.urandom(min(2**20, size - start)))
             hasher.update(block)
     return hasher.hexdigest()
 
