@@ -218,7 +218,7 @@ def _first_form(names: Collection[str], forms: tuple[tuple[str, str], ...]) -> l
 
 def _is_shard(name: str, stem: str, suffix: str) -> bool:
     # Shards are not always numbered alike: model-00001-of-00002, model-1-of-2, model.safetensors-00001-of-00002.
-    return bool(re.fullmatch(rf"{stem}[^/]*\d+-of-\d+{re.escape(suffix)}", name))
+    return name.startswith(stem) and bool(re.fullmatch(rf"{stem}[^/]*\d+-of-\d+{re.escape(suffix)}", name))
 
 
 def _look_below(names: Sequence[str]) -> str:

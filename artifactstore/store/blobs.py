@@ -12,7 +12,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -225,9 +225,13 @@ def blob_stamp(volume: Volume, digest: Digest) -> Stamp | None:
         return _UNDECODABLE
 
 
-def may_have_blob(volume: Volume, digest: Digest) -> bool:
-    """Quick, and wrong at times on a network file system, so only for where either answer is safe."""
-    return os.access(_file(volume, digest), os.F_OK) or os.access(volume.path(packed_name(digest)), os.F_OK)
+def presence_test(volume: Volume) -> Callable[[Digest], bool]:
+    """Whether a blob may be here. It needs `writing`, during which none is packed.
+
+    It is quick, and wrong at times on a network file system, so only for where either answer is safe.
+    """
+    packed = set(list_folder(volume.path(PACKED)))
+    return lambda digest: to_hex(digest) in packed or os.access(_file(volume, digest), os.F_OK)
 
 
 def fault_of(volume: Volume, digest: Digest, advance: Advance | None = None, packed: str | None = None) -> str | None:
@@ -302,9 +306,15 @@ def flush_blobs(volume: Volume, digests: Iterable[Digest]) -> None:
         volume.disk.flush_names(names)
 
 
-def publish_blobs(volume: Volume, staging: str, staged: Mapping[Digest, str]) -> None:
-    """Publish hashed files. Afterwards each digest has a sound blob, whatever held its name before."""
-    faults = {digest: fault_of(volume, digest) for digest in staged if may_have_blob(volume, digest)}
+def publish_blobs(
+    volume: Volume, staging: str, staged: Mapping[Digest, str], present: Iterable[Digest] | None = None
+) -> None:
+    """Publish hashed files. Afterwards each digest has a sound blob, whatever held its name before.
+
+    `present` are those that passed the `presence_test`, if the caller has made it during this `writing`.
+    """
+    present = filter(presence_test(volume), staged) if present is None else present
+    faults = {digest: fault_of(volume, digest) for digest in present}
     packed = {digest for digest, fault in faults.items() if not fault and not plain_file(volume, digest)}
     for digest, fault in faults.items():
         if fault == "damaged":

@@ -15,7 +15,7 @@ from pathlib import Path
 from artifactstore.globs import excluding
 from artifactstore.progress import Advance
 from artifactstore.store import cache
-from artifactstore.store.blobs import blob_stamp, fault_of, flush_blobs, may_have_blob, publish_blobs
+from artifactstore.store.blobs import blob_name, blob_stamp, fault_of, flush_blobs, presence_test, publish_blobs
 from artifactstore.store.cache import STAMPS, Stamp, stamp_at, stamp_of
 from artifactstore.store.disk import blocks_of, flush_batch, read_file
 from artifactstore.store.hashing import LARGE, spread, stage_stream
@@ -145,7 +145,9 @@ class _Ingest:
         self.known = STAMPS.recall(volume, self.topic) or {}
         self.is_worth_caching = cache.is_worth_caching([stamp[0] for stamp in listing.stamps.values()])
         self.sound: dict[Digest, Stamp] = {}  # blobs that were there, and have been checked
+        self.faulty: set[Digest] = set()  # blobs that seemed to be there, and failed the check
         self.staged: dict[Digest, str] = {}
+        self.may_have = presence_test(volume)
 
     def run(self) -> Manifest:
         stamps = self.listing.stamps
@@ -168,7 +170,7 @@ class _Ingest:
         finally:  # so that a file that vanished is reported as the change that it is
             self.listing.require_unchanged(self.volume.root)
         if self.staged:
-            publish_blobs(self.volume, self.staging, self.staged)
+            publish_blobs(self.volume, self.staging, self.staged, self.faulty)
         flush_blobs(self.volume, self.sound)
         return dict(zip(paths, digests, strict=True))
 
@@ -205,14 +207,17 @@ class _Ingest:
     def _is_wanted(self, digest: Digest) -> bool:
         if digest in self.staged or digest in self.sound:
             return False
-        blob = blob_stamp(self.volume, digest) if may_have_blob(self.volume, digest) else None
+        if not self.may_have(digest):
+            return True
+        blob = blob_stamp(self.volume, digest)
         if blob is None or (self.known.get(blob) != digest and fault_of(self.volume, digest)):
+            self.faulty.add(digest)
             return True
         self.sound[digest] = blob
         return False
 
     def _remember(self, manifest: Manifest) -> None:
-        stamps = self.sound | {digest: blob_stamp(self.volume, digest) for digest in self.staged}
+        stamps = self.sound | {digest: stamp_at(self.volume.path(blob_name(digest))) for digest in self.staged}
         cache.let_settle()
         now = time.time_ns()
         blobs = {stamp: digest for digest, stamp in stamps.items() if stamp and cache.is_settled(stamp, now)}
