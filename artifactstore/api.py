@@ -52,9 +52,9 @@ if TYPE_CHECKING:
     from artifactstore.space.prune import PrunedArtifact as PrunedArtifact
     from artifactstore.space.prune import Pruning as Pruning
     from artifactstore.store.gc import Collected
-    from artifactstore.store.graph import Lineage as Lineage
-    from artifactstore.store.graph import Relative as Relative
     from artifactstore.store.ingest import Select
+    from artifactstore.store.lineage_tree import Lineage as Lineage
+    from artifactstore.store.lineage_tree import Relative as Relative
     from manifests.run import Job
     from manifests.trust import Role
 
@@ -408,7 +408,7 @@ class Store:
 
     def lineage(self, ref: str) -> Lineage:
         """What an artifact or a spec was made from, and what has used it."""
-        from artifactstore.store.graph import lineage
+        from artifactstore.store.lineage_tree import lineage
 
         return lineage(self._volume, refs.identify(self._volume, ref))
 
@@ -436,7 +436,8 @@ class Store:
 
     def rm(self, *refs: str, dry_run: bool = False) -> list[Digest]:
         """Remove artifacts and specs that nothing else needs. `gc` then frees their bytes."""
-        from artifactstore.store.gc import remove, with_room
+        from artifactstore.store.gc import with_room
+        from artifactstore.store.removal import remove
 
         return with_room(self._volume, lambda: remove(self._volume, refs, dry_run=dry_run))
 
@@ -774,7 +775,8 @@ class Store:
         `allow` names files that may go although they look like secrets. The signing key, `key`, never does.
         """
         from artifactstore.remote.backend import open_remote
-        from artifactstore.remote.push import PushPlan, push
+        from artifactstore.remote.plan import PushPlan
+        from artifactstore.remote.push import push
 
         remote = open_remote(str(to), self._folder.if_any(), to_write=True)
         plan = partial(PushPlan.of_refs, self._volume, refs, with_inputs=with_inputs)
@@ -796,7 +798,8 @@ class Store:
         A backup holds the inputs, so a public repo needs both `public` and `with_inputs`.
         """
         from artifactstore.remote.backend import open_remote
-        from artifactstore.remote.push import PushPlan, push
+        from artifactstore.remote.plan import PushPlan
+        from artifactstore.remote.push import push
 
         remote, consent = (
             open_remote(str(to), self._folder.if_any(), to_write=True),
@@ -817,7 +820,8 @@ class Store:
     ) -> Checked:
         """Ask about all that `back_up`, or a `push` of `refs`, would send. True if nothing exists only here."""
         from artifactstore.remote.backend import open_remote
-        from artifactstore.remote.push import PushPlan, check
+        from artifactstore.remote.plan import PushPlan
+        from artifactstore.remote.push import check
 
         remote = open_remote(str(to), self._folder.if_any())
         if refs:

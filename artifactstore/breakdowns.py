@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from artifactstore.text import count, number
+from artifactstore.text import count, interval, number
 from manifests.result import Breakdown, Comparison, Result
 
 MOST_IN_FULL = 3  # candidates that get a table each; more share one, without the intervals
@@ -60,9 +60,8 @@ def _of_candidate(caption: str, parts: Sequence[Breakdown], candidate: str) -> B
     rows = []
     for part, each in found:
         figures = (part.metrics[model].get(metric.removeprefix("delta_")) for model in sides)
-        interval = " to ".join(map(number, each.headline.ci95 or ())) or "-"
         numbers = map(number, (part.metrics[candidate].get("rows"), *figures))
-        rows.append([part.value or NO_VALUE, *numbers, _marked(each), interval])
+        rows.append([part.value or NO_VALUE, *numbers, _marked(each), interval(each.headline.ci95)])
     header = [parts[0].by, "rows", *sides, metric, "95% interval"]
     return BreakdownTable(f"{candidate} on {caption}", header, rows, _note(parts, [each for _, each in found]))
 

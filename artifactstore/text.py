@@ -45,6 +45,10 @@ def number(value: object) -> str:
     return f"{value:,}" if type(value) is int else "-" if value is None else str(value)
 
 
+def interval(ends: Sequence[float] | None) -> str:
+    return " to ".join(map(number, ends or ())) or "-"
+
+
 def size(amount: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if amount < 1024:

@@ -12,7 +12,7 @@ from artifactstore.breakdowns import BreakdownTable, breakdown_tables
 from artifactstore.cli.app import App, complete_ref, complete_spec, pass_app
 from artifactstore.cli.result_lines import as_csv, as_table
 from artifactstore.terminal import page_width, paragraph, table
-from artifactstore.text import count, number
+from artifactstore.text import count, interval, number
 from manifests.digest import short
 from manifests.result import CellResult, Comparison, Ranking, Result, with_caveats
 
@@ -102,7 +102,7 @@ def _ranking(result: Result, ranking: Ranking) -> Iterator[str]:
     rows = []
     for place, each in zip(ranking.places, comparisons, strict=True):
         estimate = each.estimates[ranking.metric]
-        figures = number(estimate.value), " to ".join(map(number, estimate.ci95 or ())) or "-"
+        figures = number(estimate.value), interval(estimate.ci95)
         standings = leaders.against_baseline(ranking, estimate), leaders.standing(ranking, place)
         rows.append([leaders.with_step(result, place.model), *figures, *standings])
     yield from table(header, rows, right=header[1:3])

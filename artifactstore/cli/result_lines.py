@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from artifactstore.cli.summary import gate_words
 from artifactstore.terminal import table
-from artifactstore.text import day, number, printable
+from artifactstore.text import day, interval, number, printable
 from manifests.digest import PREFIX, Digest, short
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _row(line: "Line") -> tuple[str, ...]:
     step = [] if line.step is None else [f"step {line.step:,}"]
     baseline = _model(line.baseline, line.baseline_source)
     candidate = _model(line.candidate, line.candidate_source, *step, *["best"] * line.best)
-    figures = number(line.difference), " to ".join(map(number, line.ci95 or ())) or "-"
+    figures = number(line.difference), interval(line.ci95)
     gate = gate_words(line.gate) if line.gate or not line.caveats else "none; caveats"
     return day(line.date), short(line.spec), baseline, candidate, line.slice, line.metric, *figures, gate, line.title
 

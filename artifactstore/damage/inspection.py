@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from artifactstore.store import records
-from artifactstore.store.blobs import DAMAGED, set_aside
+from artifactstore.store.blobs import damaged_name, set_aside
 from artifactstore.store.disk import damaged, read_file
 from artifactstore.store.volume import Volume
 from manifests.errors import UNREADABLE, ArtstoreError, IntegrityError
@@ -100,8 +100,7 @@ class Inspection:
             if os.path.isdir(self.store.path(path)):
                 set_aside(self.store, staging, path)
             with suppress(OSError):
-                kept = f"{DAMAGED}/{path.replace('/', '-')[-200:]}-{os.urandom(4).hex()}"
-                self.store.publish({kept: read_file(self.store.path(path))})
+                self.store.publish({damaged_name(path): read_file(self.store.path(path))})
             self.store.disk.make_folders(staging, path.rpartition("/")[0])
             self.store.disk.replace(staging, path, record if isinstance(record, bytes) else records.to_bytes(record))
 

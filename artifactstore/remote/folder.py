@@ -7,7 +7,6 @@ name in the layout, and the one file that a rename can replace is another writer
 import errno
 import os
 import stat
-import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,7 +28,16 @@ from artifactstore.remote.transfer import (
     stop_if_abandoned,
 )
 from artifactstore.store.cache import stamp_of
-from artifactstore.store.disk import BLOCK, flush_batch, fresh_stat, open_fresh, unique_path, write_all
+from artifactstore.store.disk import (
+    BLOCK,
+    DISK_FULL,
+    drop_cached,
+    flush_batch,
+    fresh_stat,
+    open_fresh,
+    unique_path,
+    write_all,
+)
 from artifactstore.store.refs import identify
 from artifactstore.store.volume import Volume, is_store
 from manifests.artifact import folders_of
@@ -110,8 +118,7 @@ class FolderRemote(PlainRemote):
 
     def _read(self, path: str, size: int) -> Iterator[bytes]:
         with self._explaining(), open(open_fresh(f"{self._root}/{path}"), "rb", buffering=0) as file:
-            if sys.platform == "linux":  # or this machine's memory would answer for the disk
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            drop_cached(file.fileno())  # or this machine's memory would answer for the disk
             while size and (block := file.read(min(size, BLOCK))):
                 stop_if_abandoned()
                 size -= len(block)
@@ -216,7 +223,7 @@ class FolderRemote(PlainRemote):
             cause = f"{error.filename or self._root}: {error.strerror or error}"
             if error.errno in (errno.EACCES, errno.EROFS):
                 raise BadInputError(cause, hint="Check the permissions of that folder, or name another.") from None
-            step = "Make room on its disk" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check its disk or mount"
+            step = "Make room on its disk" if error.errno in DISK_FULL else "Check its disk or mount"
             raise ArtstoreError(cause, hint=f"{step}, then run the command again; what is finished is kept.") from None
 
 

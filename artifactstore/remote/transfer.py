@@ -29,6 +29,7 @@ CONNECTIONS = 8
 FILES_A_BATCH = 500
 BYTES_A_BATCH = 8 * 2**30
 
+AGAIN = "Run the command again; what is finished is kept."
 READ_BACK = "read back"  # the way of confirming a file that every remote has
 
 T = TypeVar("T")

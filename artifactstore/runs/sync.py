@@ -18,8 +18,9 @@ from artifactstore.approval.signing import SignedTime
 from artifactstore.approval.trust import Trust
 from artifactstore.progress import Advance, shown_on, track
 from artifactstore.remote.backend import Remote
+from artifactstore.remote.plan import PushPlan
 from artifactstore.remote.pull import Pulled, RemoteIndex, pull
-from artifactstore.remote.push import Consent, PushPlan, deliver, push
+from artifactstore.remote.push import Consent, deliver, push
 from artifactstore.remote.transfer import NotFoundError
 from artifactstore.results.pulled import adopt_pulled
 from artifactstore.runs.ledger import RunLedger, charge

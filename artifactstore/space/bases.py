@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from artifactstore.checkpoints.files import SAFETENSORS
 from artifactstore.space.copies import Copies, weight_files
-from artifactstore.space.encoding import Encoder, Stretch, bases_of, stretches_of, tensors_in
+from artifactstore.space.encoding import Encoder, Extent, bases_of, extents_of, tensors_in
 from artifactstore.store import names
 from artifactstore.store.blobs import decode_blob, plain_file
 from artifactstore.store.chains import Chains
@@ -48,26 +48,26 @@ class Bases:
                 seen.add(digest)
                 pending += [(digest, True), *((relative, False) for relative in self._relatives[digest])]
 
-    def best_way(self, entry: Entry, path: str) -> tuple[list[Stretch], float]:
+    def best_encoding(self, entry: Entry, path: str) -> tuple[list[Extent], float]:
         """How to code a file, and the share of its size that this should leave."""
         chains = Chains(self._volume)
         tensors = self._tensors(entry.digest) if path.endswith(SAFETENSORS) else {}
-        ways = {frozenset[Digest](): stretches_of(entry, tensors, {})}
+        encodings = {frozenset[Digest](): extents_of(entry, tensors, {})}
         for blobs in self._candidates(entry.digest, path, chains) if tensors else ():
             with suppress(*_UNUSABLE):
-                stretches = stretches_of(entry, tensors, {blob: self._tensors(blob) for blob in blobs})
-                bases = frozenset(bases_of(stretches))
+                extents = extents_of(entry, tensors, {blob: self._tensors(blob) for blob in blobs})
+                bases = frozenset(bases_of(extents))
                 if chains.allows(entry.digest, bases) and self._avoiding.isdisjoint({*bases, *chains.below(bases)}):
-                    ways.setdefault(bases, stretches)
+                    encodings.setdefault(bases, extents)
         shares = {}
-        for bases, stretches in ways.items():
-            with suppress(*(_UNUSABLE if bases else ())), Encoder(self._volume, entry, stretches) as encoder:
+        for bases, extents in encodings.items():
+            with suppress(*(_UNUSABLE if bases else ())), Encoder(self._volume, entry, extents) as encoder:
                 shares[bases] = encoder.estimate()
         ranked = sorted(shares, key=lambda bases: shares[bases] + LINK_COST * max(chains.depth_on(bases) - 1, 0))
         # What was coded against damaged bytes would break once those were mended. Only a packed file shows its damage.
         plain = partial(plain_file, self._volume)
         best = next(bases for bases in ranked if self.are_sound(filter(plain, {*bases, *chains.below(bases)})))
-        return ways[best], shares[best]
+        return encodings[best], shares[best]
 
     def are_sound(self, blobs: Iterable[Digest]) -> bool:
         """By hashing them, past any cache. One that is not is avoided from then on."""
@@ -98,7 +98,7 @@ def _relatives(graph: Graph) -> dict[Digest, list[Digest]]:
     present = {digest for digest, artifact in graph.artifacts.items() if not artifact.only_named}
     conversions = Copies(graph).conversions
     related: dict[Digest, list[Digest]] = defaultdict(list)
-    for tags in names.histories(graph.volume).values():
+    for tags in graph.histories.values():
         versions = [digest for digest in names.digests_of(tags) if digest in present or digest in conversions]
         for earlier, later in pairwise(versions):
             related[later].append(earlier)

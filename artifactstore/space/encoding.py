@@ -1,7 +1,7 @@
 """One file of weights as the blocks of a packed file, each coded alone or against a base, whichever is smaller.
 
 A block lies within one tensor, and starts where a block of the same tensor starts in any other file, so it needs one
-block of its base however the two are sharded. A file that is not sound safetensors is coded as one stretch.
+block of its base however the two are sharded. A file that is not sound safetensors is coded as one extent.
 """
 
 from bisect import bisect_right
@@ -28,7 +28,7 @@ LONGEST_HEADER = 1 << 24  # parsing takes ten times the room; real ones have a h
 _GUESSES = (1, 2, 4)
 
 
-class Stretch(NamedTuple):
+class Extent(NamedTuple):
     """Bytes of a file: of one tensor, or of no known type."""
 
     start: int
@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
     base: Digest | None = None
     base_at: int = 0
 
-    def part(self, offset: int, most: int) -> "Stretch":
+    def part(self, offset: int, most: int) -> "Extent":
         base_at = self.base_at + offset if self.base else 0
         return self._replace(start=self.start + offset, length=min(most, self.length - offset), base_at=base_at)
 
@@ -51,23 +51,23 @@ def tensors_in(volume: Volume, blob: Digest) -> Tensors:
     return {}
 
 
-def stretches_of(entry: Entry, tensors: Tensors, bases: Mapping[Digest, Tensors]) -> list[Stretch]:
+def extents_of(entry: Entry, tensors: Tensors, bases: Mapping[Digest, Tensors]) -> list[Extent]:
     """They cover the file. Where several bases hold a tensor's like, the last counts."""
     known = {name: (blob, tensor) for blob, held in bases.items() for name, tensor in held.items()}
     known = {_unprefixed(name): found for name, found in known.items()} | known
-    stretches = [Stretch(0, min((tensor.start for tensor in tensors.values()), default=entry.size))]
+    extents = [Extent(0, min((tensor.start for tensor in tensors.values()), default=entry.size))]
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].start):
         width = next((width for width in WIDTHS if tensor.size == width * tensor.elements), 1)
-        stretch = Stretch(tensor.start, tensor.size, width)
+        extent = Extent(tensor.start, tensor.size, width)
         base, like = known.get(name) or known.get(_unprefixed(name)) or (None, None)
         if like and (like.dtype, like.shape, like.size) == (tensor.dtype, tensor.shape, tensor.size):
-            stretch = stretch._replace(base=base, base_at=like.start)
-        stretches.append(stretch)
-    return [stretch for stretch in stretches if stretch.length]
+            extent = extent._replace(base=base, base_at=like.start)
+        extents.append(extent)
+    return [extent for extent in extents if extent.length]
 
 
-def bases_of(stretches: Iterable[Stretch]) -> set[Digest]:
-    return {stretch.base for stretch in stretches if stretch.base}
+def bases_of(extents: Iterable[Extent]) -> set[Digest]:
+    return {extent.base for extent in extents if extent.base}
 
 
 def _unprefixed(name: str) -> str:
@@ -76,12 +76,12 @@ def _unprefixed(name: str) -> str:
 
 
 class Encoder(ExitStack):
-    def __init__(self, volume: Volume, entry: Entry, stretches: Sequence[Stretch]) -> None:
+    def __init__(self, volume: Volume, entry: Entry, extents: Sequence[Extent]) -> None:
         """`FileNotFoundError` if the blob or a base has gone."""
         super().__init__()
-        self._volume, self._entry, self._stretches = volume, entry, stretches
+        self._volume, self._entry, self._extents = volume, entry, extents
         with ExitStack() as held:
-            blobs = (entry.digest, *bases_of(stretches))
+            blobs = (entry.digest, *bases_of(extents))
             self._sources: dict[Digest, Source] = {
                 blob: held.enter_context(OpenBlob(volume, blob)).source for blob in blobs
             }
@@ -92,18 +92,18 @@ class Encoder(ExitStack):
         shares = []
         for number in range(SAMPLES):
             position = self._entry.size * (2 * number + 1) // (2 * SAMPLES)
-            stretch = self._stretches[bisect_right(self._stretches, position, key=lambda each: each.start) - 1]
-            block = self._encode(stretch.part((position - stretch.start) // SAMPLE_BYTES * SAMPLE_BYTES, SAMPLE_BYTES))
+            extent = self._extents[bisect_right(self._extents, position, key=lambda each: each.start) - 1]
+            block = self._encode(extent.part((position - extent.start) // SAMPLE_BYTES * SAMPLE_BYTES, SAMPLE_BYTES))
             shares.append(len(block.frame) / block.length)
         return sum(shares) / SAMPLES
 
     def blocks(self, advance: Advance) -> Iterator[Block]:
-        parts = (each.part(at, BLOCK_BYTES) for each in self._stretches for at in range(0, each.length, BLOCK_BYTES))
+        parts = (each.part(at, BLOCK_BYTES) for each in self._extents for at in range(0, each.length, BLOCK_BYTES))
         for block in self.enter_context(closing(in_order(self._encode, parts, self._entry.size))):
             yield block
             advance(block.length)
 
-    def _encode(self, part: Stretch) -> Block:
+    def _encode(self, part: Extent) -> Block:
         data = self._read(self._entry.digest, part.start, part.length)
         sample = data[:SAMPLE_BYTES]
         guesses = (width for width in _GUESSES if part.length % width == 0)

@@ -6,7 +6,6 @@ blob's place.
 
 import math
 import os
-import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -15,12 +14,12 @@ import msgspec
 from artifactstore.progress import Advance, track
 from artifactstore.space.bases import Bases
 from artifactstore.space.copies import MODEL_KINDS, Copies, weight_files
-from artifactstore.space.encoding import Encoder, Stretch, bases_of
+from artifactstore.space.encoding import Encoder, Extent, bases_of
 from artifactstore.store import names, refs
 from artifactstore.store.artifacts import Artifact, find_artifact, has_artifact
 from artifactstore.store.blobs import blob_size, broken, fault_of, plain_file
 from artifactstore.store.chains import adopt_packed, blobs_in_use, flush_swaps, make_plain, packed_sizes
-from artifactstore.store.disk import flush_each, unique_path
+from artifactstore.store.disk import drop_cached, flush_each, unique_path
 from artifactstore.store.graph import Graph
 from artifactstore.store.hashing import EagerWriter
 from artifactstore.store.packed import write_packed
@@ -146,14 +145,14 @@ class Packer:
     def _try(self, file: WeightFile, advance: Advance, limit: float) -> WeightFile | None:
         """None if another try may go better."""
         volume, entry = self._volume, _entry(self.graph, file)
-        stretches, share = self._bases.best_way(entry, file.path)
+        extents, share = self._bases.best_encoding(entry, file.path)
         if share >= limit:
             return msgspec.structs.replace(file, left=NO_GAIN)
         with volume.scratch() as folder:
             try:
-                bases, size = self._write(staged := unique_path(str(folder)), entry, stretches, advance)
+                bases, size = self._write(staged := unique_path(str(folder)), entry, extents, advance)
             except IntegrityError:
-                if self._bases.are_sound(bases_of(stretches)):
+                if self._bases.are_sound(bases_of(extents)):
                     raise
                 return None
             if size >= limit * file.size:
@@ -164,13 +163,12 @@ class Packer:
                 return None
         return msgspec.structs.replace(file, packed=size)
 
-    def _write(self, file: str, entry: Entry, stretches: list[Stretch], advance: Advance) -> tuple[list[Digest], int]:
+    def _write(self, file: str, entry: Entry, extents: list[Extent], advance: Advance) -> tuple[list[Digest], int]:
         """The bases that were used, and the size of the file, which is then on disk."""
-        with Encoder(self._volume, entry, stretches) as encoder, self._volume.disk.new_file(file) as descriptor:
+        with Encoder(self._volume, entry, extents) as encoder, self._volume.disk.new_file(file) as descriptor:
             bases = write_packed(EagerWriter(descriptor).write, entry.digest, encoder.blocks(advance))
             flush_each([file])
-            if sys.platform == "linux":  # so that what is checked comes from the disk
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            drop_cached(descriptor)  # so that what is checked comes from the disk
             return bases, os.fstat(descriptor).st_size
 
     def _mismatch(self, entry: Entry) -> ArtstoreError:

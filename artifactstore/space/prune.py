@@ -83,9 +83,9 @@ def prune(
             volume.publish({f"{artifact_folder(digest)}/{PRUNED}": b"" for digest in plan.going})
         # Before anything is coded anew, which takes room that a full disk has only after this.
         freed = _free(volume, lease.folder, plan.blobs)
-    if stranded := plan.stranded():
+    if losing_base := plan.losing_base():
         with _explaining_what_stays():
-            freed -= _recode(volume, stranded, plan.unwanted)
+            freed -= _recode(volume, losing_base, plan.unwanted)
         with gc_lock(volume.disk) as lease:
             freed += _free(volume, lease.folder, plan.blobs)
     return msgspec.structs.replace(summary, dry_run=False, bytes=freed)
@@ -160,9 +160,8 @@ class _Plan:
         self._request, self._volume = request, request.volume
         self._graph = graph = Graph(request.volume)
         self._copies = Copies(graph)
-        self._histories = names.histories(self._volume)
         self._tags: dict[Digest, list[names.Tag]] = defaultdict(list)
-        for tag in (tag for tags in self._histories.values() for tag in tags if not tag.withdrawn):
+        for tag in (tag for tags in graph.histories.values() for tag in tags if not tag.withdrawn):
             self._tags[tag.digest].append(tag)
         self._passed_over: dict[Digest, str] = dict(agreed._passed_over) if agreed else {}
         asked = [digest for digest in request.asked if digest in graph.artifacts]
@@ -176,7 +175,7 @@ class _Plan:
         self.unwanted = own - self._needs.held
         self.blobs = own | self._needs.chains.below(own)
 
-    def stranded(self) -> set[Digest]:
+    def losing_base(self) -> set[Digest]:
         """The packed blobs that stay, and are decoded from one that is to go."""
         return self._needs.chains.above(self.unwanted) & self._needs.held
 
@@ -190,13 +189,13 @@ class _Plan:
             for entry in () if (kept := self._graph.artifacts[digest]).pruned else kept.manifest.files:
                 holders[entry.digest] += [digest] if entry.digest in self._needs.held else []
         pruned = [self._described(self._graph.artifacts[digest], backups, holders) for digest in self.going]
-        staying = self._needs.held | self._needs.chains.below(self._needs.held - self.stranded())
+        staying = self._needs.held | self._needs.chains.below(self._needs.held - self.losing_base())
         return Pruning(
             dry_run=True,
             pruned=pruned,
             passed_over=[PassedOver(each, labels.get(each, []), why) for each, why in self._passed_over.items()],
             no_backup=[each.digest for each in pruned if not each.backup and each.copy_of not in self.going],
-            recoded=len(self.stranded()),
+            recoded=len(self.losing_base()),
             bytes=room_of(self._volume, self.blobs - staying),
         )
 
@@ -294,14 +293,14 @@ class _Plan:
         return newest.get(digest)
 
     def _label(self, tag: names.Tag) -> str:
-        return tag.name if tag is self._histories[tag.name][-1] else tag.ref
+        return tag.name if tag is self._graph.histories[tag.name][-1] else tag.ref
 
     def _newest(self) -> dict[Digest, str]:
         """What `keep_last` keeps. A version without its files does not count as one that is kept."""
         kept: dict[Digest, str] = {}
         last = self._request.keep_last
         for name in {tag.name for digest in self._request.asked for tag in self._tags[digest]} if last else ():
-            versions = dict.fromkeys(tag.digest for tag in reversed(self._histories[name]) if not tag.withdrawn)
+            versions = dict.fromkeys(tag.digest for tag in reversed(self._graph.histories[name]) if not tag.withdrawn)
             whole = [each for each in versions if each in self._graph.artifacts and self._has_files(each)]
             kept |= dict.fromkeys(whole[:last], f"is among the last {last:,} of {name}")
         return kept

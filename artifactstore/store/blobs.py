@@ -327,7 +327,12 @@ def publish_blobs(
 def set_aside(volume: Volume, staging: str, name: str) -> None:
     volume.disk.make_folders(staging, DAMAGED)
     with suppress(FileNotFoundError):  # another writer is making the same repair
-        os.rename(volume.path(name), volume.path(f"{DAMAGED}/{name.replace('/', '-')}-{os.urandom(4).hex()}"))
+        os.rename(volume.path(name), volume.path(damaged_name(name)))
+
+
+def damaged_name(name: str) -> str:
+    """A new name under which a damaged file is kept until the next gc."""
+    return f"{DAMAGED}/{name.replace('/', '-')[-200:]}-{os.urandom(4).hex()}"
 
 
 def require_sound(volume: Volume, entries: Iterable[Entry], known: Mapping[Stamp, Digest]) -> dict[Stamp, Digest]:

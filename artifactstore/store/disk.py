@@ -23,6 +23,7 @@ from manifests.errors import BadInputError, IntegrityError, StoreBusyError
 BLOCK = 1 << 18  # small enough to stay in the processor's cache between a read, a hash and a write
 BIG_BATCH = 64  # from this many files, flushing the whole file system once beats flushing each
 STALE_LIMIT = 90.0  # by default, NFS caches for up to a minute
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _FOR_READING = os.O_RDONLY | os.O_NONBLOCK  # or a stray pipe would hang its reader
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 VERIFY_HINT = "`artstore verify` says how to repair it."
@@ -161,6 +162,12 @@ def unique_path(folder: str) -> str:
 def write_all(descriptor: int, data: bytes | memoryview) -> None:
     while (written := os.write(descriptor, data)) < len(data):
         data = memoryview(data)[written:]
+
+
+def drop_cached(descriptor: int, start: int = 0, length: int = 0) -> None:
+    """Have the next read come from the disk. Pages that are still dirty stay, and start to be written back."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
 
 
 def blocks_of(descriptor: int) -> Iterator[bytes]:

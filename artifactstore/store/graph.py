@@ -3,14 +3,11 @@
 What was added stays until it is removed. Token tables and results stay only while something that stays needs them.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
-
-import msgspec
 
 from artifactstore.store import names, records
 from artifactstore.store.artifacts import ARTIFACTS, TO_CONVERT, Artifact, artifact_folder, digests_in, find_artifact
@@ -33,7 +30,6 @@ from manifests.references import Reference, references
 from manifests.run import ChunkRecord, Draft
 
 DERIVED_KINDS = ("tokens", "result")
-WITHDRAWN = "withdrawn parent"
 
 Pointer = TypeVar("Pointer", ChunkRecord, Draft)
 
@@ -59,11 +55,12 @@ class Graph:
         self.faults: dict[str, ArtstoreError] = {}  # by the digest or name that each is about
         self.artifacts: dict[Digest, Artifact] = {}
         self.specs: dict[Digest, Holdings] = {}
-        self.labels: dict[Digest, list[str]] = {}
+        self.histories: dict[str, list[names.Tag]] = {}
         # Referrers first: what they name was written before them, so a writer beside this cannot look like damage.
         for name in names.all_names(volume):
             with self.noting_faults(name):
-                names.add_labels(self.labels, names.history(volume, name))
+                self.histories[name] = names.history(volume, name)
+        self.labels = names.labels_of(self.histories.values())
         for digest in digests_in(volume, SPECS):
             with self.noting_faults(digest):
                 if has_spec_records(volume, digest):
@@ -154,69 +151,3 @@ def _holdings(volume: Volume, digest: Digest) -> Holdings:
 def _pointed_to(volume: Volume, files: list[str], kind: type[Pointer]) -> list[Reference]:
     found = (records.read(volume, file, kind) for file in files)
     return [reference for record in found if record for reference in references(record)]
-
-
-class Relative(msgspec.Struct, frozen=True):
-    """One line of a tree, which is listed depth first."""
-
-    digest: Digest
-    kind: str  # an artifact's kind, "spec", or "absent" for a parent that is not in this store
-    names: list[str]
-    role: str  # what the earlier of it and `of` is to the later
-    of: Digest
-    depth: int
-    repeated: bool  # listed before, with its own relatives
-
-
-class Lineage(msgspec.Struct, frozen=True):
-    digest: Digest
-    kind: str
-    names: list[str]
-    made_from: list[Relative]
-    used_by: list[Relative]
-
-
-def lineage(volume: Volume, digest: Digest) -> Lineage:
-    graph = Graph(volume)
-    sources: dict[Digest, list[Reference]] = defaultdict(list)
-    for child, artifact in graph.artifacts.items():
-        sources[child] += [Reference("parent", parent) for parent in artifact.parents]
-        sources[child] += [Reference(WITHDRAWN, parent) for parent in artifact.withdrawn_parents]
-    for spec, held in graph.specs.items():
-        sources[spec] += held.inputs
-        for result in held.results:
-            sources[result.digest].append(Reference("spec", spec))
-    users: dict[Digest, list[Reference]] = defaultdict(list)
-    for user, used in sources.items():
-        for role, source in used:
-            users[source].append(Reference(role, user))
-    trees = _tree(graph, digest, sources), _tree(graph, digest, users)
-    shown = {digest, *(relative.digest for tree in trees for relative in tree)}
-    for about, fault in graph.faults.items():  # a tree with a branch left out would mislead
-        if about in shown or (
-            about.startswith(PREFIX) and any(mentions(volume, Digest(about), each) for each in shown)
-        ):
-            raise fault
-    return Lineage(digest, _kind(graph, digest), graph.labels.get(digest, []), *trees)
-
-
-def _tree(graph: Graph, top: Digest, edges: Mapping[Digest, list[Reference]]) -> list[Relative]:
-    def branches(of: Digest, depth: int) -> list[tuple[Reference, Digest, int]]:
-        return [(edge, of, depth) for edge in reversed(dict.fromkeys(edges.get(of, [])))]
-
-    # Not recursive: a training run may be a chain of thousands of checkpoints.
-    tree, seen, pending = [], {top}, branches(top, 1)
-    while pending:
-        (role, digest), of, depth = pending.pop()
-        names = graph.labels.get(digest, [])
-        tree.append(Relative(digest, _kind(graph, digest), names, role, of, depth, repeated=digest in seen))
-        if digest not in seen and role != WITHDRAWN:
-            seen.add(digest)
-            pending += branches(digest, depth + 1)
-    return tree
-
-
-def _kind(graph: Graph, digest: Digest) -> str:
-    if digest in graph.artifacts:
-        return graph.artifacts[digest].kind
-    return "spec" if digest in graph.specs else "absent"

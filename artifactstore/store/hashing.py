@@ -1,14 +1,12 @@
 """Reading files once: hashing them, copying them on the way, and spreading the large ones over the cores."""
 
 import hashlib
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from artifactstore.machine import cores
 from artifactstore.progress import Advance, track
-from artifactstore.store.disk import Disk, blocks_of, unique_path, write_all
+from artifactstore.store.disk import Disk, blocks_of, drop_cached, unique_path, write_all
 from manifests.digest import Digest, from_hex
 
 LARGE = 1 << 20  # below this, threads lose more to the interpreter's lock than they gain
@@ -87,7 +85,6 @@ class EagerWriter:
     def write(self, block: bytes | memoryview) -> None:
         write_all(self.descriptor, block)
         self.written += len(block)
-        if sys.platform == "linux" and self.written - self.started >= WRITE_BEHIND:
-            # On pages that are still dirty, this advice begins the write-back and evicts nothing.
-            os.posix_fadvise(self.descriptor, self.started, self.written - self.started, os.POSIX_FADV_DONTNEED)
+        if self.written - self.started >= WRITE_BEHIND:
+            drop_cached(self.descriptor, self.started, self.written - self.started)
             self.started = self.written

@@ -6,7 +6,7 @@ A withdrawal ends the versions so far, and deletes none of their records, so no 
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 from urllib.parse import unquote
@@ -58,6 +58,11 @@ class Tag(msgspec.Struct, frozen=True):
 
 def is_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not _DIGEST_LIKE.fullmatch(name)
+
+
+def name_in(ref: str) -> str:
+    """A ref without `store:` and without its version."""
+    return ref.removeprefix("store:").partition("@")[0]
 
 
 def require_name(name: str) -> None:
@@ -113,16 +118,15 @@ def histories(volume: Volume) -> dict[str, list[Tag]]:
 
 def labels(volume: Volume) -> dict[Digest, list[str]]:
     """The refs by which people know each artifact: `best` for a newest version, `best@v1` for an earlier one."""
+    return labels_of(histories(volume).values())
+
+
+def labels_of(each_history: Iterable[Sequence[Tag]]) -> dict[Digest, list[str]]:
     found: dict[Digest, list[str]] = {}
-    for tags in histories(volume).values():
-        add_labels(found, tags)
-    return found
-
-
-def add_labels(found: dict[Digest, list[str]], tags: Sequence[Tag]) -> None:
-    for tag in tags:
-        if not tag.withdrawn:
+    for tags in each_history:
+        for tag in (tag for tag in tags if not tag.withdrawn):
             found.setdefault(tag.digest, []).append(tag.name if tag is tags[-1] else tag.ref)
+    return found
 
 
 def assign(volume: Volume, name: str, artifact: Digest, because: Digest | None = None) -> Tag:

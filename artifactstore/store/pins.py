@@ -13,12 +13,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from artifactstore.store.disk import list_folder
+from artifactstore.store.disk import DISK_FULL, list_folder
 from artifactstore.store.locks import DRAIN_LIMIT, Lease
 from artifactstore.store.volume import Volume
 from manifests.digest import Digest, from_hex, to_hex
 
-_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, *DISK_FULL)
 _DIGITS = 64
 
 T = TypeVar("T")

@@ -23,7 +23,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from artifactstore.progress import Advance, track
 from artifactstore.remote.hub.address import Address
-from artifactstore.remote.transfer import NotFoundError, RemoteFile, in_parallel, stop_if_abandoned
+from artifactstore.remote.transfer import AGAIN, NotFoundError, RemoteFile, in_parallel, stop_if_abandoned
 from artifactstore.text import duration, parse_duration
 from manifests.digest import Digest, from_hex
 from manifests.errors import ArtstoreError, BadInputError, IntegrityError
@@ -412,8 +412,7 @@ class Retry:
             case httpx.ConnectError() | httpx.ConnectTimeout():
                 hint = "Check the network, any proxy and HF_ENDPOINT."
                 return ArtstoreError(f"Cannot reach the Hub for {self.address}: {_summary(error)}", hint=hint)
-        again = "Run the command again; what is finished is kept."
-        hint = again if _is_transient(error) else "Put that right, then retry."
+        hint = AGAIN if _is_transient(error) else "Put that right, then retry."
         kind = TooLargeError if status_of(error) == 413 else ArtstoreError
         return kind(f"A request to {self.address} failed: {_summary(error)}", hint=hint)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from artifactstore.extras import require_extra
 from artifactstore.privacy import HIDDEN, secrets_in_environment
-from artifactstore.remote.transfer import CONNECTIONS, RemoteFile, in_parallel
+from artifactstore.remote.transfer import AGAIN, CONNECTIONS, RemoteFile, in_parallel
 from manifests.errors import ArtstoreError, BadInputError
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ HEADS_A_PAGE = 20  # asking for this many keys one by one costs about as much as
 
 CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or sign in with the `aws` command."
 ELSEWHERE = "For a server that is not Amazon's, set AWS_ENDPOINT_URL."
-AGAIN = "Run the command again; what is finished is kept."
 
 _ADDRESS = re.compile(rf"{SCHEME}([\w.-]{{3,255}})(?:/(.*?)/*)?", re.ASCII | re.DOTALL)
 _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from artifactstore import Store
+from artifactstore.remote.plan import PushPlan
 from artifactstore.remote.pull import RemoteIndex, pull
-from artifactstore.remote.push import Consent, PushPlan, check, push
+from artifactstore.remote.push import Consent, check, push
 from artifactstore.remote.transfer import READ_BACK, NotFoundError, RemoteFile
 from manifests.digest import digest_of
 from manifests.errors import BadInputError, IntegrityError

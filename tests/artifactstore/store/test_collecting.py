@@ -8,7 +8,7 @@ import pytest
 
 from artifactstore.approval.signing import SignedProvenance
 from artifactstore.results.pulled import pulled_record
-from artifactstore.store import gc
+from artifactstore.store import gc, removal
 from artifactstore.store.artifacts import artifact_folder
 from artifactstore.store.blobs import has_blob, put_blob, read_blob
 from artifactstore.store.links import link_artifact
@@ -209,10 +209,10 @@ def test_a_spec_cannot_be_removed_while_its_heartbeat_goes_on(store, spec, monke
         beat.write(b".")
 
     with store._volume.open_log(f"{SpecPaths(spec.digest).run(APPROVAL).attempts}/1/beat") as beat:
-        monkeypatch.setattr(gc.time, "sleep", wait_while_it_beats)
+        monkeypatch.setattr(removal.time, "sleep", wait_while_it_beats)
         with pytest.raises(ArtstoreError, match="is running"):
             store.rm(spec.digest)
-        monkeypatch.setattr(gc.time, "sleep", lambda seconds: None)
+        monkeypatch.setattr(removal.time, "sleep", lambda seconds: None)
         assert store.rm(spec.digest) == [spec.digest]
 
 
