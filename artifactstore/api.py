@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from artifactstore.remote.pull import Pulled as Pulled
     from artifactstore.remote.push import Checked as Checked
     from artifactstore.remote.push import Consent
-    from artifactstore.remote.push import Receipt as Receipt
+    from artifactstore.remote.receipts import Receipt as Receipt
     from artifactstore.report.report import Report
     from artifactstore.results.find import SealedResult as SealedResult
     from artifactstore.results.reproductions import Reproduction as Reproduction

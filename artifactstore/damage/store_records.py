@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 
 from artifactstore.damage.inspection import Inspection, Remedy, by_giving_up
+from artifactstore.remote import receipts
 from artifactstore.store import names
 from artifactstore.store.artifacts import HEX
-from artifactstore.store.disk import damaged, read_record
 from artifactstore.store.specs import ATTEMPT_NAME, RETIRED, TASK_NAME
 from artifactstore.store.volume import MARKER, StoreFormat
 from artifactstore.text import timestamp
 from manifests.codec import Mark, encode
-from manifests.digest import Digest, digest_of, from_hex, short
+from manifests.digest import Digest, from_hex, short
 from manifests.errors import IntegrityError
 
 LOST = from_hex("0" * 64)  # what a version means once it has been given up
@@ -28,7 +28,7 @@ _FOLDERS: Folders = {
     "artifacts": {HEX.pattern: {}},
     "chunks": {HEX.pattern: {HEX.pattern: {}}},
     "names": {"[a-z0-9%][a-z0-9._+=%-]*": {}},
-    "specs": {HEX.pattern: {"prepared|grants|approvals|offers": {}, "runs": {HEX.pattern: _RUN}}},
+    "specs": {HEX.pattern: {"prepared|grants|approvals|offers|reproductions": {}, "runs": {HEX.pattern: _RUN}}},
 }
 
 
@@ -51,11 +51,10 @@ def check_store(found: Inspection, artifacts: Collection[Digest]) -> None:
     _check_names(found, artifacts)
     for name in found.names(RETIRED, HEX.pattern):
         found.read(f"{RETIRED}/{name}", Mark, found.rewriting(f"{RETIRED}/{name}", Mark()))
-    for name in found.names("receipts", r"[0-9TZ-]+-[0-9a-f]{12}\.json"):
-        path = f"receipts/{name}"
-        with found.checking(path, found.dropping(path, "since nothing rests on a receipt.")):
-            if not name.endswith(f"-{short(digest_of(read_record(found.store.path(path))))}.json"):
-                raise damaged(found.store.path(path), "does not match the digest in its name")
+    for name in found.names(receipts.RECEIPTS, receipts.RECEIPT_NAME):
+        path = f"{receipts.RECEIPTS}/{name}"
+        with found.checking(path, found.dropping(path, "and the next push to that remote writes another.")):
+            receipts.read_checked(found.store, path)
 
 
 def _check_names(found: Inspection, artifacts: Collection[Digest]) -> None:

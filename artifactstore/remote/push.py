@@ -4,10 +4,10 @@ A push can stop anywhere, since it keeps to the order of its plan. What a plan h
 sent or checked.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,17 +15,14 @@ from artifactstore.remote import layout
 from artifactstore.remote.backend import Remote
 from artifactstore.remote.credentials import require_no_secrets
 from artifactstore.remote.plan import PushPlan
+from artifactstore.remote.receipts import ConfirmedFile, PushedArtifact, Receipt
 from artifactstore.remote.transfer import NotFoundError, Upload, size_of
-from artifactstore.store import records
-from artifactstore.store.disk import read_record
 from artifactstore.store.pins import slow_writers, using
 from artifactstore.store.volume import Volume
 from artifactstore.text import count, timestamp
-from manifests.codec import Record, decode
-from manifests.digest import Digest, digest_of, short
-from manifests.errors import UNREADABLE, BadInputError, IntegrityError
+from manifests.digest import Digest
+from manifests.errors import BadInputError, IntegrityError
 
-RECEIPTS = "receipts"
 MOST_LOOKS = 4
 
 
@@ -35,47 +32,6 @@ class Consent(NamedTuple):
     public: bool = False
     allowed: Collection[str] = ()  # files that look like secrets, by their paths in their artifacts
     signing_key: Path | None = None
-
-
-class ConfirmedFile(msgspec.Struct, frozen=True):
-    path: str
-    size: int
-    digest: Digest
-    confirmed_by: str
-
-
-class PushedArtifact(msgspec.Struct, frozen=True):
-    digest: Digest
-    label: str
-    subfolder: str
-
-
-class Receipt(Record, frozen=True):
-    address: str  # pinned
-    commit: str | None  # the remote's version; a folder or a bucket has none
-    verified: str
-    uploaded_files: int
-    uploaded_bytes: int
-    artifacts: list[PushedArtifact]
-    files: list[ConfirmedFile]
-    left_to_origins: dict[Digest, str]  # artifacts of a backup that can be fetched again, and from where
-    format: Literal[1] = 1
-
-    def to_bytes(self) -> bytes:
-        return msgspec.json.encode(self)
-
-    @property
-    def path(self) -> str:
-        """Where the store keeps it."""
-        return f"{RECEIPTS}/{self.verified.replace(':', '')}-{short(digest_of(self.to_bytes()))}.json"
-
-
-def stored_receipts(store: Volume) -> Iterator[Receipt]:
-    """Oldest first, without any that is damaged or newer."""
-    for name in sorted(records.names(store, RECEIPTS, r".*\.json")):
-        with suppress(FileNotFoundError, *UNREADABLE):
-            if name.endswith(f"-{short(digest_of(data := read_record(store.path(f'{RECEIPTS}/{name}'))))}.json"):
-                yield decode(data, Receipt, name)
 
 
 class OnlyHere(msgspec.Struct, frozen=True):

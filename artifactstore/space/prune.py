@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from artifactstore.progress import track
-from artifactstore.remote.push import stored_receipts
+from artifactstore.remote.receipts import stored_receipts
 from artifactstore.space.copies import MODEL_KINDS, Copies, weight_files
 from artifactstore.store import names, refs
 from artifactstore.store.artifacts import PRUNED, Artifact, artifact_folder, has_artifact, manifest_name
