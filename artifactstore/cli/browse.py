@@ -56,7 +56,7 @@ def ls_command(app: App, kind: Any, name: str | None) -> None:
         "saved": total - stored,
     }
     app.report(listing, lambda: _ls_lines(listing))
-    if not app.json:
+    if not app.json and kind != "spec":
         means = "deduplication saves" if packed.keys().isdisjoint(sizes) else "packing and deduplication save"
         app.say(f"{count(len(artifacts), 'artifact')} in {size(stored)}; {means} {size(total - stored)}")
 

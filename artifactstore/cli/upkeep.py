@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -186,7 +187,11 @@ def _pruning_lines(plan: "Pruning") -> Iterator[str]:
             (short(each.digest), ", ".join(each.names), size(each.size), _about(each, plan)) for each in plan.pruned
         )
         yield from table(("DIGEST", "NAMES", "SIZE", "BACKUP"), rows, right=("SIZE",))
-    yield from (f"Passed over {_called(each.digest, each.names)}, which {each.reason}" for each in plan.passed_over)
+    by_reason = defaultdict(list)
+    for each in plan.passed_over:
+        by_reason[each.reason].append(_called(each.digest, each.names))
+    for reason, names in by_reason.items():
+        yield f"Passed over {listed(names)}, {'each of which' if names[1:] else 'which'} {reason}"
     yield _pruning_total(plan)
 
 

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -151,18 +151,25 @@ class FolderRemote(PlainRemote):
                 arrived = dict(zip(staged, in_parallel(partial(has_arrived, read), uploads), strict=True))
             self._name({path: staged[path] for path in staged if arrived[path]})
         finally:
-            for path in staged.values():
-                with suppress(OSError):
-                    os.unlink(f"{self._root}/{path}")
+            self._discard(staged.values())
         return [upload for upload in uploads if not arrived[upload.path]]
 
     def _copy(self, upload: Upload, path: str, mode: int, advance: Advance) -> None:
-        with open(f"{self._root}/{path}", "xb", buffering=0) as file:
-            with _if_supported():
-                os.fchmod(file.fileno(), mode)
-            for block in upload.blocks():
-                write_all(file.fileno(), block)
-                advance(len(block))
+        try:
+            with open(f"{self._root}/{path}", "xb", buffering=0) as file:
+                with _if_supported():
+                    os.fchmod(file.fileno(), mode)
+                for block in upload.blocks():
+                    write_all(file.fileno(), block)
+                    advance(len(block))
+        except BaseException:
+            self._discard([path])  # another copy's failure may have had the batch cleared before this file was made
+            raise
+
+    def _discard(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with suppress(OSError):
+                os.unlink(f"{self._root}/{path}")
 
     def _name(self, staged: dict[str, str]) -> None:
         self._make_folders(folders := folders_of(staged))

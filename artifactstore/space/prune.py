@@ -183,7 +183,7 @@ class _Plan:
         return [each for root in self._roots for each in self._conversions(root)] if self._request.originals else []
 
     def summary(self) -> Pruning:
-        backups, labels = _backups(self._volume), self._graph.labels
+        backups = _backups(self._volume)
         holders: dict[Digest, list[Digest]] = defaultdict(list)
         for digest in self._graph.artifacts.keys() - set(self.going):
             for entry in () if (kept := self._graph.artifacts[digest]).pruned else kept.manifest.files:
@@ -193,7 +193,7 @@ class _Plan:
         return Pruning(
             dry_run=True,
             pruned=pruned,
-            passed_over=[PassedOver(each, labels.get(each, []), why) for each, why in self._passed_over.items()],
+            passed_over=[PassedOver(each, self._names(each), why) for each, why in self._passed_over.items()],
             no_backup=[each.digest for each in pruned if not each.backup and each.copy_of not in self.going],
             recoded=len(self.losing_base()),
             bytes=room_of(self._volume, self.blobs - staying),
@@ -206,7 +206,7 @@ class _Plan:
         successors = self._conversions(artifact.digest) if self._request.originals else []
         return PrunedArtifact(
             digest=artifact.digest,
-            names=self._graph.labels.get(artifact.digest, []),
+            names=self._names(artifact.digest),
             size=artifact.manifest.size,
             backup=backups.get(artifact.digest),
             origin=next(iter(artifact.origins), None),
@@ -214,6 +214,11 @@ class _Plan:
             converted=successors[0].digest if successors else None,
             shared_with=sorted({holder for blob in self._weights(artifact.digest) for holder in holders[blob]}),
         )
+
+    def _names(self, digest: Digest) -> list[str]:
+        """First those by which it was asked for."""
+        given = self._request.asked.get(digest, ())
+        return [self._label(tag) for tag in sorted(self._tags[digest], key=lambda tag: tag.ref not in given)]
 
     def _with_copies(self, roots: Sequence[Digest]) -> list[Digest]:
         """With `originals`, without those that hold the converted weights."""

@@ -122,8 +122,11 @@ def test_versions_can_be_packed_as_they_are_saved_and_are_prepared_as_if_plain(s
     Path("artstore.toml").write_text(RECIPE.replace('{{ base = "baseline", adapter = "{adapter}" }}', '"store:run"'))
     callback = StoreCheckpoints("run", trained_on="train.jsonl", base="base", pack=True)
 
-    trainer_with(callback, learning_rate=2e-5).train()
+    trainer_with(callback, learning_rate=2e-5, save_total_limit=1).train()
 
+    assert not Path("out/checkpoint-2").exists()
+    assert [version.step for version in callback.saved] == [2, 4]
+    assert (store.get("run@v1", "first") / WEIGHTS).exists()
     assert all(bases_of(store, version) for version in callback.saved)
     assert (store.get("run", "copy") / WEIGHTS).read_bytes() == Path("out/checkpoint-4", WEIGHTS).read_bytes()
     packed = store.prepare().document

@@ -149,8 +149,17 @@ def test_what_has_another_name_is_passed_over_unless_that_is_given_too(store):
         run[0].digest: "is also called best@v1",
         run[1].digest: "is also called best",
     }
+    assert "Passed over run@v2, which is also called best\n" in in_this_process("prune", "run@*", "-n").output
     assert reasons(store.prune(run[1].digest)) == {run[1].digest: "is also called best, run@v2"}
     assert digests(store.prune(run[2].digest, "run@v1", "store:best@v1").pruned) == [run[2].digest, run[0].digest]
+
+
+def test_those_that_are_passed_over_for_one_reason_share_a_line(store):
+    add_run(store, 3)
+
+    said = in_this_process("prune", "run@*", "--keep-last", "2", "--dry-run").output
+
+    assert "Passed over run@v2, run, each of which is among the last 2 of run\n" in said
 
 
 def test_an_old_version_is_kept_if_it_is_also_a_recent_one(store):
