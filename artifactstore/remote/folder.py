@@ -30,7 +30,6 @@ from artifactstore.remote.transfer import (
 from artifactstore.store.cache import stamp_of
 from artifactstore.store.disk import (
     BLOCK,
-    DISK_FULL,
     drop_cached,
     flush_batch,
     fresh_stat,
@@ -41,7 +40,7 @@ from artifactstore.store.disk import (
 from artifactstore.store.refs import identify
 from artifactstore.store.volume import Volume, is_store
 from manifests.artifact import folders_of
-from manifests.errors import ArtstoreError, BadInputError
+from manifests.errors import DISK_FULL, ArtstoreError, BadInputError
 
 ABANDONED_AFTER = 86_400.0  # seconds for which nobody has written to a file that is on its way in
 # What systems leave in a folder that its owner would call empty.

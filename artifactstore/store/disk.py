@@ -23,7 +23,6 @@ from manifests.errors import BadInputError, IntegrityError, StoreBusyError
 BLOCK = 1 << 18  # small enough to stay in the processor's cache between a read, a hash and a write
 BIG_BATCH = 64  # from this many files, flushing the whole file system once beats flushing each
 STALE_LIMIT = 90.0  # by default, NFS caches for up to a minute
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _FOR_READING = os.O_RDONLY | os.O_NONBLOCK  # or a stray pipe would hang its reader
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 VERIFY_HINT = "`artstore verify` says how to repair it."

@@ -18,12 +18,13 @@ from artifactstore.store.artifacts import ARTIFACTS, ONLY_NAMED, PRUNED, artifac
 from artifactstore.store.blobs import BLOBS, DAMAGED, PACKED, blob_name, fault_of, flush_blobs, packed_name, plain_file
 from artifactstore.store.cache import STAMPS
 from artifactstore.store.chains import Chains
-from artifactstore.store.disk import DISK_FULL, exists, flush_each, list_folder, unique_path
+from artifactstore.store.disk import exists, flush_each, list_folder, unique_path
 from artifactstore.store.graph import Graph
 from artifactstore.store.locks import Lease, gc_lock
 from artifactstore.store.specs import CHUNKS, SPECS, SpecPaths
 from artifactstore.store.volume import Volume
 from manifests.digest import Digest, to_hex
+from manifests.errors import DISK_FULL
 from manifests.references import references
 
 RESERVE = "reserve"
