@@ -178,7 +178,7 @@ class ChatTemplate:
 
     def open_ended(self, turns: Sequence[Turn], *, answered: bool) -> str:
         """The turns just as they are, ready for an answer, or for the rest of the one that the last turn begins."""
-        return self.render(turns, None, {"continue_final_message": answered}, _FORMS[0], ready=not answered)[0]
+        return self.render(turns, None, None, _FORMS[0], ready=not answered, continued=answered)[0]
 
     def answers(self, row: Row, *, last_only: bool) -> list[Passage]:
         turns = row.messages or ()
