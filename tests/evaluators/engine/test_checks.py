@@ -19,7 +19,6 @@ from tests.support.scoring import checked, chunk_of, engine_scores, mixed_rows, 
 from tests.support.tiny_models import VOCABULARY, model_files, reference_model, save_model, tiny_model
 
 ROWS = mixed_rows()
-needs_onednn = pytest.mark.skipif(not cpu_kernels.on_onednn(torch.device("cpu"), torch.bfloat16), reason="needs oneDNN")
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +73,21 @@ def test_a_fault_in_the_tree_is_caught(llama, exact, monkeypatch, where):
     assert sum(reported) == sum(len(row.tokens) for row in ROWS)
 
 
-@needs_onednn
 def test_a_fault_only_in_bfloat16_is_caught(llama, monkeypatch):
-    forward = cpu_kernels._Linear.forward
+    monkeypatch.setattr(cpu_kernels, "_onednn_has", lambda dtype: False)  # so that every processor takes one path
+    linear = cpu_kernels.linear
     sound, check = checked(engine_scores, llama, ROWS, "bfloat16")
     assert not check.gave_way
 
-    def faulty(self, inputs):
-        output = forward(self, inputs)
+    def faulty(inputs, weight, bias):
+        output = linear(inputs, weight, bias)
         return output * 1.03 if output.dtype == torch.bfloat16 else output
 
-    monkeypatch.setattr(cpu_kernels._Linear, "forward", faulty)
+    monkeypatch.setattr(cpu_kernels, "linear", faulty)
     assert not checked(engine_scores, llama, ROWS)[1].gave_way
     (losses, _, path), check = checked(engine_scores, llama, ROWS, "bfloat16")
 
-    assert check.gave_way == ("packed oneDNN weights",) and "fused activations" in path
+    assert check.gave_way == ("float32 products",) and "fused activations" in path
     assert losses == approx(sound[0], rel=1e-2)
 
 
@@ -99,6 +98,20 @@ def test_rounding_is_not_taken_for_a_fault(tmp_path, shape, dtype):
 
     assert (check.precision, check.gave_way) == (dtype, ())
     assert check.tolerance < (0.02 if dtype == "float16" else 0.2)
+
+
+def test_rows_of_a_few_tokens_keep_the_tree_when_attention_scores_are_in_the_thousands(tmp_path):
+    """Pythia's are. torch rounds them less in a row of a few tokens alone than in any batch."""
+    tiny, random = tiny_model("gpt_neox", hidden_size=256, num_attention_heads=2), np.random.default_rng(0)
+    for layer in tiny.gpt_neox.layers:
+        layer.attention.query_key_value.weight.data *= 0.02
+        layer.attention.query_key_value.bias.data.view(2, 3, -1)[:, :2, 32:] = 30  # where RoPE does not turn them
+    tiny.save_pretrained(tmp_path)
+    files = model_files(tmp_path)
+
+    for number in range(20):
+        _, check = checked(engine_scores, files, [token_row(number, random.integers(VOCABULARY, size=5))])
+        assert not check.gave_way and check.tolerance < 1e-2
 
 
 def test_logits_so_large_that_bfloat16_rounds_them_by_nats_are_still_sampled_in_pages(tmp_path):
