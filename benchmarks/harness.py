@@ -13,7 +13,7 @@ THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)  # for p
 PEERS = {
     "models": ["lm-eval[hf]", "nnsight", "peft"],
     "ctranslate2": ["ctranslate2", "transformers", "torch"],  # its converter needs the other two
-    "dvc": ["dvc"],
+    "dvc": ["dvc[s3]"],
     "aws": ["awscli"],
 }
 

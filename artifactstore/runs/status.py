@@ -148,8 +148,9 @@ def _add_next_step(found: Status, store: Volume, document: SpecDocument) -> None
         found.cells = [c if c.failure else CellStatus(c.model, c.slice, c.chunks, c.chunks) for c in found.cells]
         return
     if found.recipe and not found.workers and (outdated := why_outdated(document)):
-        recipe = shlex.quote(found.recipe.partition("/")[2])
-        found.state, found.reason, found.next_step = "outdated", outdated.message, f"artstore prepare {recipe}"
+        recipe = found.recipe.partition("/")[2]
+        again = f"artstore prepare {shlex.quote(recipe)}" if recipe else "run the same `compare` again"
+        found.state, found.reason, found.next_step = "outdated", outdated.message, again
         return
     try:
         approved_spec(store, document)

@@ -163,6 +163,12 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
         data = memoryview(data)[written:]
 
 
+def drop_cached(descriptor: int, start: int = 0, length: int = 0) -> None:
+    """Have the next read come from the disk. Pages that are still dirty stay, and start to be written back."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
+
+
 def blocks_of(descriptor: int) -> Iterator[bytes]:
     """What is left of an open file."""
     return iter(partial(os.read, descriptor, BLOCK), b"")
