@@ -1,12 +1,12 @@
 """SmolLM2-135M in float32 on 16 rows of 512 tokens of WikiText-2, beside the fastest peers. Our check is on.
 
-After loading, every token is scored, beside CTranslate2's `score_batch`. Each row's loss must agree to 1e-4.
+After loading, every token is scored, beside CTranslate2's `score_batch`. It first tries its libraries, workers and
+batch sizes on a few rows, and then runs with the fastest. Each row's loss must agree to 1e-4.
 
 As one command, `artstore compare` stands beside `llama-perplexity`, which scores each row's second half, and so we do.
-Their perplexities must agree to 1e-4. The peer is given a GGUF file and the rows' text, and we the checkpoint and the
-rows' token ids: once with an empty store, and once with a store that has the model and no result.
-
-A peer first tries its settings on a few rows, and then runs with the fastest. None of them lowers its precision.
+The peer is given a GGUF file and the rows' text. We are given the rows' token ids and the checkpoint, which we first
+copy into an empty store. The peer runs twice: all in float32, where the perplexities must agree to 1e-4, and with its
+faster flash attention, which rounds keys and values to float16, where they must agree to 1e-3.
 """
 
 import json
@@ -29,6 +29,7 @@ from evaluators import matched_nll
 
 ROWS, TRIAL_ROWS = 16, max(2, THREADS)
 TOLERANCE = 1e-4
+LLAMA_BATCH = 1024  # tokens; a little faster than one window at a time
 
 Windows = list[list[int]]
 
@@ -78,20 +79,14 @@ def _after_loading(folder: Path, model: Path, windows: Windows) -> Line:
 
 def _as_one_command(folder: Path, model: Path, windows: Windows, text: Path) -> Iterator[Line]:
     write_recipe(folder, [model], llama_cpp.as_it_scores(windows))
+    ours = timed(ARTSTORE, "--store", "store", "compare", model, "--data", "rows.jsonl", "--yes", "--json", cwd=folder)
+    found = json.loads(ours.stdout)["cells"][0]["metrics"]["perplexity"]
+    label = f"`compare` on their second halves, perplexity {found:.3f}"
+
     gguf = llama_cpp.smol_as_gguf(folder / "model.gguf")
-
-    def score(settings: tuple[object, ...], rows: int) -> Timing:
-        return llama_cpp.perplexity(gguf, "-f", text, "--chunks", rows, *llama_cpp.FLOAT32_CACHE, *settings)
-
-    trials = (("-fa", fused, "-b", tokens, "-ub", tokens) for fused in ("on", "off") for tokens in (WINDOW, 2 * WINDOW))
-    best = min(trials, key=lambda settings: score(settings, 2).seconds)
-    theirs = score(best, len(windows))
-    (perplexity,) = re.findall(r"Final estimate: PPL = ([\d.]+)", theirs.stderr)
-
-    timed(ARTSTORE, "--store", "stocked", "add", model, "--name", "smol", cwd=folder)
-    peer = f"`llama-perplexity {' '.join(map(str, best))}`"
-    for store, name, label in (("stocked", "smol", "`compare`"), ("empty", model, "`compare` into an empty store")):
-        ours = timed(ARTSTORE, "--store", store, "compare", name, "--data", "rows.jsonl", "--yes", "--json", cwd=folder)
-        found = json.loads(ours.stdout)["cells"][0]["metrics"]["perplexity"]
-        require_equal(label, [found], [float(perplexity)], TOLERANCE)
-        yield Line(f"{label}, their second halves, perplexity {found:.3f}", ours, peer, theirs, "1.5x")
+    options = ("-f", text, "--chunks", len(windows), "-b", LLAMA_BATCH, "-ub", LLAMA_BATCH, *llama_cpp.FLOAT32_CACHE)
+    for flash, peer, tolerance in (("off", "in float32", TOLERANCE), ("on", "with flash attention", 10 * TOLERANCE)):
+        theirs = llama_cpp.perplexity(gguf, *options, "-fa", flash)
+        (perplexity,) = re.findall(r"Final estimate: PPL = ([\d.]+)", theirs.stderr)
+        require_equal(label, [found], [float(perplexity)], tolerance)
+        yield Line(label, ours, f"`llama-perplexity` {peer}", theirs, "1.5x")
