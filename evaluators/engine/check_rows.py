@@ -59,7 +59,7 @@ class Coverage:
     """What a worker has checked of one cell on one path."""
 
     cell_tokens: int
-    passes: int  # over each sequence: a second one measures the noise
+    passes: int  # over each sequence: a second one measures the noise, and a slow one counts as several
     reach: int = 0
     shared: int = 0
     spent: int = 0

@@ -33,6 +33,7 @@ NOISE_DRAWS = 4  # at most for a sequence; more are made only while it seems to 
 STEPS = {"float32": 2**-16, "tf32": 2**-10, "float16": 2**-10, "bfloat16": 2**-7, "bf16-mixed": 2**-7}
 
 _HEAD_POSITIONS = 16
+_EMULATED_PASSES = 4  # that one costs where torch emulates half precision, and the fast paths do not
 # Attention over fewer tokens rounds a third as much as it does in any batch, so noise is measured on no fewer.
 _SHORTEST_NOISY = 32
 
@@ -199,6 +200,7 @@ class Checker:
     def __init__(self, models: Sequence[Model], pieces: Sequence[Piece], work: Hashable, alive: Callable[[], None]):
         self._cell, self._pieces = current_checks(), pieces
         passes = 1 if all(model.precision == "float32" for model in models) else 2
+        passes *= _EMULATED_PASSES if any(model.kernels == "float32 products" for model in models) else 1
         key = (work, *((model.identity, model.kernels, model.head.description) for model in models))
         self._coverage: Coverage = self._cell.coverage.setdefault(key, Coverage(self._cell.tokens, passes))
         self._comparisons = {model: Comparison(model, pieces, alive) for model in models}

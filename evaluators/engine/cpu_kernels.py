@@ -113,6 +113,17 @@ def _widened_product(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype:
     return output
 
 
+def store_by_output(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Lay GPT-2's transposed weights out in memory as other models' are. Their shapes and values stay.
+
+    Emulated half precision is otherwise nine times as slow again, and the check would wait for it.
+    """
+    if _is_emulated(device, dtype):
+        for module in model.modules():
+            if type(module) is Conv1D:
+                module.weight.data = module.weight.data.t().contiguous().t()
+
+
 class Installer:
     """Puts one kind of kernels in a model at a time. With torch's own, the model is exactly as it was loaded."""
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from artifactstore.plugin import ModelFiles
 from evaluators.engine.adapters import Attached
 from evaluators.engine.checkpoint import context_of, explained, load_pretrained, load_with, no_hub_kernels
-from evaluators.engine.cpu_kernels import OWN_KERNELS
+from evaluators.engine.cpu_kernels import OWN_KERNELS, store_by_output
 from evaluators.engine.devices import sizes_for, tune_process
 from evaluators.engine.model import Model, weight_dtype
 from evaluators.engine.params import Dtype
@@ -69,6 +69,7 @@ class _Base:
         self._adapter = Attached(self._module, files.adapter, files.weights.scale) if files.adapter else None
         device = next(self._module.parameters()).device
         model = Model(self._module, device, self._precision, sizes_for(device).batch_tokens, self._context)
+        store_by_output(self._module, device, model.compute_dtype)
         with explained("The model's forward pass failed", "Check that it runs on token ids of shape [batch, length]."):
             choose_paths(model, self._vocabulary())
         return model
