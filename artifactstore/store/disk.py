@@ -12,6 +12,7 @@ import fcntl
 import os
 import stat
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ from manifests.errors import BadInputError, IntegrityError, StoreBusyError
 
 BLOCK = 1 << 18  # small enough to stay in the processor's cache between a read, a hash and a write
 BIG_BATCH = 64  # from this many files, flushing the whole file system once beats flushing each
+FLUSH_AHEAD_FILES = 1_000  # from this many, writing them takes longer than the pause between two flushes
+FLUSH_AHEAD_PAUSE = 0.1
 STALE_LIMIT = 90.0  # by default, NFS caches for up to a minute
 _FOR_READING = os.O_RDONLY | os.O_NONBLOCK  # or a stray pipe would hang its reader
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
@@ -66,6 +69,28 @@ class Disk:
         if flush:
             self.flush_names(staged)
         return created
+
+    @contextmanager
+    def flushing_ahead(self, files: int) -> Iterator[None]:
+        """While many files are staged, another thread writes them back, so that `publish` has little to wait for."""
+        if files < FLUSH_AHEAD_FILES or sys.platform != "linux":
+            yield
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        def flush_until_done() -> None:
+            while not done.wait(FLUSH_AHEAD_PAUSE):
+                with self._needing_flushes():
+                    flush_file_system(self.root)
+
+        done = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            flushes = pool.submit(flush_until_done)
+            try:
+                yield
+            finally:
+                done.set()
+        flushes.result()  # the kernel reports a failed write only once, so `publish` would not hear of it
 
     def replace(self, staging: str, name: str, data: bytes) -> None:
         """For the store's format, which is the one record that changes, and for repairs."""
@@ -125,8 +150,13 @@ class Disk:
         return created
 
     def _flush(self, paths: Collection[str]) -> None:
-        try:
+        with self._needing_flushes():
             flush_batch(self.root, paths)
+
+    @contextmanager
+    def _needing_flushes(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             if error.errno in _UNSUPPORTED:
                 raise unfit(self.root, "cannot flush files and folders to disk") from None

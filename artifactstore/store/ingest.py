@@ -166,7 +166,8 @@ class _Ingest:
             with suppress(OSError):
                 flush_batch(self.listing.folder, list(map(self.listing.file, paths)))
         try:
-            digests = spread("Adding", paths, self._size, self._read)
+            with self.volume.disk.flushing_ahead(len(paths)):
+                digests = spread("Adding", paths, self._size, self._read)
         finally:  # so that a file that vanished is reported as the change that it is
             self.listing.require_unchanged(self.volume.root)
         if self.staged:

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -330,6 +331,22 @@ def test_the_whole_job_at_any_step_of_a_reader_who_holds_no_pin(job):
         store = fresh_store()
         with steps(at_step(step, lambda: job.run(Store("store"))), reads=True):
             assert read() == job.FILES[1][WEIGHTS]
+
+
+def test_a_failed_write_that_only_an_early_flush_hears_of_fails_the_add(store, monkeypatch):
+    def fail(root):
+        failed.set()
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    failed, read = threading.Event(), ingest.read_file
+    monkeypatch.setattr(disk, "FLUSH_AHEAD_FILES", 1)
+    monkeypatch.setattr(disk, "flush_file_system", fail)
+    monkeypatch.setattr(ingest, "read_file", lambda file: failed.wait(60) and read(file))
+
+    with pytest.raises(OSError, match="Input/output"):
+        add_files(store, OLD)
+
+    assert read_tree(store.root / "blobs") == {}
 
 
 def test_a_kill_while_a_store_is_being_made_does_not_spoil_the_folder():
