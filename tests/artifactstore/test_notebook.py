@@ -9,7 +9,7 @@ from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-PAGE = Path(__file__).parents[2] / "docs" / "reference" / "compare.md"
+PAGE = Path(__file__).parents[2] / "docs" / "guides" / "notebook.md"
 HOSTILE = "<script>alert(1)</script> </iframe> <style>*{color:red}</style> [a](http://b) $c$ &amp;"
 
 
