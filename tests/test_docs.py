@@ -1,7 +1,8 @@
 """Follows each page of the manual as a reader would: offline, in order, from an empty folder.
 
-A block marked `sh` or `python` is run, and one marked `file=NAME` is written to that file. One marked `text output` must
-be what the block before it printed, apart from numbers, digests and what `…` leaves out. Any other is only for reading.
+A block marked `sh` or `python` is run, and one marked `file=NAME` is written to that file. One marked `text output`
+must be what the block before it printed, apart from numbers, digests and what `…` leaves out. Any other is only for
+reading.
 """
 
 import os
