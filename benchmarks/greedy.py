@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Line, Timing, peer_programs, timed
-from benchmarks.sampling import THREADS, Job, Sampled, Setting, passages
-from benchmarks.scoring_inputs import SMOL, downloaded
-from tests.support.quantised import save_gguf
+from benchmarks.harness import Line, Timing, peer_programs
+from benchmarks.llama_cpp import THREADS, smol_as_gguf
+from benchmarks.sampling import Job, Sampled, Setting, passages
+from benchmarks.scoring_inputs import SMOL, as_ctranslate2, downloaded
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 48, 32, 96
 TRIAL_PROMPT_TOKENS, TRIAL_NEW_TOKENS = 4, 12  # in the same proportion
@@ -36,16 +36,14 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 
 
 def ctranslate2(job: Job, work: Path) -> Sampled:
-    programs, job = peer_programs("ctranslate2"), replace(job, converted=work / "ctranslate2")
-    timed(programs / "ct2-transformers-converter", "--model", job.model, "--output_dir", job.converted)
+    programs, job = peer_programs("ctranslate2"), replace(job, converted=as_ctranslate2(job.model, work))
     python = {"python": programs / "python"}
-    tries = [({"workers": workers}, python | env) for env in ({}, _PACKED_MKL) for workers in {1, THREADS}]
+    tries = [({"workers": workers}, python | env) for env in ({}, _PACKED_MKL) for workers in {1, int(THREADS)}]
     return _at_its_best(job, work, "ctranslate2", tries)
 
 
 def llama_cpp(job: Job, work: Path) -> Sampled:
-    job = replace(job, converted=work / "model.gguf")
-    save_gguf(job.converted, job.model, split_by="smollm")
+    job = replace(job, converted=smol_as_gguf(work / "model.gguf"))
     return _at_its_best(job, work, "llama_cpp", [({"options": options}, {}) for options in _LLAMA_CPP])
 
 

@@ -23,7 +23,7 @@ from benchmarks.harness import ARTSTORE, REPOSITORY, Line, Timing, data_file, pe
 from benchmarks.in_process import compute_cell
 from benchmarks.llama_cpp import THREADS, WINDOW
 from benchmarks.scoring import require_equal
-from benchmarks.scoring_inputs import SMOL, downloaded, write_recipe
+from benchmarks.scoring_inputs import SMOL, as_ctranslate2, downloaded, write_recipe
 from evaluators import matched_nll
 
 ROWS, TRIAL_ROWS = 16, max(2, int(THREADS))
@@ -59,10 +59,7 @@ def _after_loading(folder: Path, model: Path, windows: Windows) -> Line:
     store, recipe = Store(folder / "store"), write_recipe(folder, [model], [{"tokens": each} for each in windows])
     ours = compute_cell(store, store.prepare(recipe).document.spec, matched_nll)
 
-    programs, converted = peer_programs("ctranslate2"), folder / "converted"
-    timed(
-        programs / "ct2-transformers-converter", "--model", model, "--output_dir", converted, "--quantization=float32"
-    )
+    programs, converted = peer_programs("ctranslate2"), as_ctranslate2(model, folder)
 
     def score(settings: Settings, rows: Windows) -> tuple[float, list[float]]:
         (folder / "rows.json").write_text(json.dumps(rows))

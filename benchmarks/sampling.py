@@ -1,7 +1,6 @@
 """Greedy sampling in float32 with the model loaded, by our engine and by a peer. Our time includes the check."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -18,12 +17,12 @@ from artifactstore.checking import CellChecks
 from artifactstore.token_table import TokenRow
 from benchmarks.harness import REPOSITORY, Timing, data_file, timed
 from benchmarks.in_process import DEVICE
+from benchmarks.llama_cpp import THREADS
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
 from tests.support.tiny_models import model_files
 
 TIE = 1e-3  # between two logits, where rounding may pick either token
-THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
 
 Ids = list[list[int]]
 Setting = Mapping[str, Any]
@@ -60,7 +59,7 @@ class Job:
     def peer(self, work: Path, engine: str, *settings: Setting, python: object = sys.executable, **env: str) -> Sampled:
         """At the best of these settings, which are tried in order until one loses."""
         file, script = work / "job.json", REPOSITORY / "benchmarks" / "peers" / "generate.py"
-        file.write_text(json.dumps(asdict(self) | {"device": DEVICE, "threads": THREADS}, default=str))
+        file.write_text(json.dumps(asdict(self) | {"device": DEVICE, "threads": int(THREADS)}, default=str))
         process = timed(python, "-P", script, file, engine, *map(json.dumps, settings), env=env)
         return Sampled(**json.loads(process.stdout.splitlines()[-1]), process=process)
 

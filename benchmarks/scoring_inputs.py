@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.harness import data_file
+from benchmarks.harness import data_file, peer_programs, timed
 
 DISTILGPT2, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 CONTEXT = 1024
@@ -39,6 +39,12 @@ class Workload:
 def downloaded(name: str) -> Path:
     patterns = ["*.json", "merges.txt", "model.safetensors"]
     return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def as_ctranslate2(model: Path, work: Path) -> Path:
+    converter, converted = peer_programs("ctranslate2") / "ct2-transformers-converter", work / "ctranslate2"
+    timed(converter, "--model", model, "--output_dir", converted, "--quantization=float32")
+    return converted
 
 
 def write_recipe(folder: Path, models: Sequence[Path], rows: Rows, dtype: str = "float32") -> Path:

@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from artifactstore.checkpoints.architecture import is_tower
 from evaluators.engine.adapters import is_factor
 from evaluators.engine.devices import sizes_for
+from evaluators.engine.experts import experts_forward, is_gated_experts
 
 Kernels = Literal[
     "packed oneDNN weights", "oneDNN products", "float32 products", "fused activations", "torch's own kernels"
@@ -29,6 +30,7 @@ OWN_KERNELS: Kernels = "torch's own kernels"
 # Only on decoding's few rows does a packed weight still win.
 AVX2_ONLY = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
+_FEW_ROWS = 64
 _FEWEST_WIDENED_ROWS = 8  # for fewer, widening the weight costs more than it saves
 _MOST_WIDENED = 1 << 22  # numbers of a weight at once, so that the allocator reuses their memory
 
@@ -94,6 +96,10 @@ def product(
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, by the faster way."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    few = inputs.ndim == 2 and len(inputs) <= _FEW_ROWS and bias is None and dtype == torch.float32
+    if few and on_onednn(weight.device, dtype, decoding=True):
+        # oneDNN repacks its second operand at every call, so that is better the small one.
+        return product(weight, inputs.to(dtype)).t().contiguous()
     if on_onednn(weight.device, dtype):
         return product(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
     if _is_emulated(weight.device, dtype) and inputs.shape[:-1].numel() >= _FEWEST_WIDENED_ROWS:
@@ -158,6 +164,8 @@ class Installer:
     def _install(self, kernels: Kernels) -> None:
         layers: dict[nn.Module | None, _Linear] = {}
         for name, module in self._model.named_modules():
+            if kernels != "fused activations" and is_gated_experts(module):
+                _replace_forward(module, experts_forward(module, linear), self._undo)
             if kernels == "fused activations" or not self._is_linear(module) or is_tower(name):
                 continue
             # The next adapter's numbers are copied over LoRA's factors, so those are read where they lie.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
-from evaluators.engine import devices, kv_cache, recurrence, sampling
+from evaluators.engine import cpu_kernels, devices, experts, kv_cache, recurrence, sampling
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
 from evaluators.generate.following import Follower
@@ -114,6 +114,20 @@ def test_half_precision_and_a_gpu_s_branches_stay_on_the_fast_paths(saved, shape
     _, path, check = draw(saved[shape][0], mixed_rows()[-5:], 1.0, dtype)
 
     assert path.startswith("paged cache") and not check.gave_way
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])
+def test_experts_on_the_engine_s_products_give_their_own_output(tmp_path, family):
+    own = save_family(tmp_path, family)
+    module = next(filter(experts.is_gated_experts, own.modules()))
+    given = torch.randn(200, 32), torch.rand(200, 4).argsort(1)[:, :2], torch.rand(200, 2)
+    expected = module(*given)
+
+    forward = experts.experts_forward(module, cpu_kernels.linear)
+
+    for rows in (1, 200):
+        torch.testing.assert_close(forward(*(each[:rows] for each in given)), expected[:rows])
+    torch.testing.assert_close(module(*given), expected)
 
 
 def test_a_state_that_is_lost_is_caught(saved, monkeypatch):
