@@ -7,9 +7,8 @@ name in the layout, and the one file that a rename can replace is another writer
 import errno
 import os
 import stat
-import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -29,7 +28,15 @@ from artifactstore.remote.transfer import (
     stop_if_abandoned,
 )
 from artifactstore.store.cache import stamp_of
-from artifactstore.store.disk import BLOCK, flush_batch, fresh_stat, open_fresh, unique_path, write_all
+from artifactstore.store.disk import (
+    BLOCK,
+    drop_cached,
+    flush_batch,
+    fresh_stat,
+    open_fresh,
+    unique_path,
+    write_all,
+)
 from artifactstore.store.refs import identify
 from artifactstore.store.volume import Volume, is_store
 from manifests.artifact import folders_of
@@ -110,8 +117,7 @@ class FolderRemote(PlainRemote):
 
     def _read(self, path: str, size: int) -> Iterator[bytes]:
         with self._explaining(), open(open_fresh(f"{self._root}/{path}"), "rb", buffering=0) as file:
-            if sys.platform == "linux":  # or this machine's memory would answer for the disk
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            drop_cached(file.fileno())  # or this machine's memory would answer for the disk
             while size and (block := file.read(min(size, BLOCK))):
                 stop_if_abandoned()
                 size -= len(block)
@@ -144,18 +150,25 @@ class FolderRemote(PlainRemote):
                 arrived = dict(zip(staged, in_parallel(partial(has_arrived, read), uploads), strict=True))
             self._name({path: staged[path] for path in staged if arrived[path]})
         finally:
-            for path in staged.values():
-                with suppress(OSError):
-                    os.unlink(f"{self._root}/{path}")
+            self._discard(staged.values())
         return [upload for upload in uploads if not arrived[upload.path]]
 
     def _copy(self, upload: Upload, path: str, mode: int, advance: Advance) -> None:
-        with open(f"{self._root}/{path}", "xb", buffering=0) as file:
-            with _if_supported():
-                os.fchmod(file.fileno(), mode)
-            for block in upload.blocks():
-                write_all(file.fileno(), block)
-                advance(len(block))
+        try:
+            with open(f"{self._root}/{path}", "xb", buffering=0) as file:
+                with _if_supported():
+                    os.fchmod(file.fileno(), mode)
+                for block in upload.blocks():
+                    write_all(file.fileno(), block)
+                    advance(len(block))
+        except BaseException:
+            self._discard([path])  # another copy's failure may have had the batch cleared before this file was made
+            raise
+
+    def _discard(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with suppress(OSError):
+                os.unlink(f"{self._root}/{path}")
 
     def _name(self, staged: dict[str, str]) -> None:
         self._make_folders(folders := folders_of(staged))

@@ -17,8 +17,9 @@ from artifactstore.store.disk import list_folder
 from artifactstore.store.locks import DRAIN_LIMIT, Lease
 from artifactstore.store.volume import Volume
 from manifests.digest import Digest, from_hex, to_hex
+from manifests.errors import DISK_FULL
 
-_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, *DISK_FULL)
 _DIGITS = 64
 
 T = TypeVar("T")
