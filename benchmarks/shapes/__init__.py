@@ -1,7 +1,7 @@
 """Models whose layers are not Llama's, with random weights in float32.
 
 Each has its family's kinds of layer in about their proportions, 75 to 160 million parameters, and SmolLM2's tokenizer.
-Heads are untied, since a random model with a tied one repeats one token.
+Heads are untied and embeddings enlarged, since a random model otherwise repeats a few tokens for ever.
 """
 
 from pathlib import Path
@@ -60,6 +60,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 def save_shape(name: str, folder: Path) -> Path:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**_COMMON, **SHAPES[name], num_hidden_layers=len(SHAPES[name]["layer_types"]))
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    model.get_input_embeddings().weight.data *= 16
+    model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(downloaded(SMOL)).save_pretrained(folder)
     return folder

@@ -30,7 +30,7 @@ OWN_KERNELS: Kernels = "torch's own kernels"
 # Only on decoding's few rows does a packed weight still win.
 AVX2_ONLY = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
-_FEW_ROWS = 64
+_FEW_ROWS, _VERY_FEW_ROWS = 128, 32
 _FEWEST_WIDENED_ROWS = 8  # for fewer, widening the weight costs more than it saves
 _MOST_WIDENED = 1 << 22  # numbers of a weight at once, so that the allocator reuses their memory
 
@@ -98,13 +98,17 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     few = inputs.ndim == 2 and len(inputs) <= _FEW_ROWS and bias is None and dtype == torch.float32
     if few and on_onednn(weight.device, dtype, decoding=True):
-        # oneDNN repacks its second operand at every call, so that is better the small one.
-        return product(weight, inputs.to(dtype)).t().contiguous()
+        return _product_of_few(inputs.float(), weight)
     if on_onednn(weight.device, dtype):
         return product(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
     if _is_emulated(weight.device, dtype) and inputs.shape[:-1].numel() >= _FEWEST_WIDENED_ROWS:
         return _widened_product(inputs, weight, bias, dtype)
     return F.linear(inputs.to(weight.dtype), weight, bias)
+
+
+def _product_of_few(inputs: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN repacks its second operand at every call, so that is better the small one."""
+    return product(weight, inputs).t().contiguous() if len(inputs) <= _VERY_FEW_ROWS else product(inputs, weight)
 
 
 def _widened_product(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
