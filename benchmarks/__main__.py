@@ -29,6 +29,7 @@ NAMES = (
     "greedy",
     "shapes.shots",
     "shapes.samples",
+    "shapes.even_samples",
     "fleet",
     "hub",
     "s3",
