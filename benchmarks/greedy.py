@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.ctranslate2 import LIBRARIES, convert
-from benchmarks.harness import THREADS, Line, Timing
+from benchmarks.harness import THREADS, Line, Timing, peer_programs
 from benchmarks.llama_cpp import smol_as_gguf
 from benchmarks.sampling import Job, Sampled, Setting, passages
-from benchmarks.scoring_inputs import SMOL, downloaded
+from benchmarks.scoring_inputs import CTRANSLATE2_LIBRARIES, SMOL, as_ctranslate2, downloaded
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 48, 32, 96
 TRIAL_PROMPT_TOKENS, TRIAL_NEW_TOKENS = 4, 12  # in the same proportion
@@ -35,9 +34,9 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 
 
 def ctranslate2(job: Job, work: Path) -> Sampled:
-    job = replace(job, converted=work / "ctranslate2")
-    python = {"python": convert(job.model, job.converted)}
-    tries = [({"workers": workers}, python | env) for env in LIBRARIES.values() for workers in {1, THREADS}]
+    programs, job = peer_programs("ctranslate2"), replace(job, converted=as_ctranslate2(job.model, work))
+    python = {"python": programs / "python"}
+    tries = [({"workers": workers}, python | env) for env in CTRANSLATE2_LIBRARIES.values() for workers in {1, THREADS}]
     return _at_its_best(job, work, "ctranslate2", tries)
 
 

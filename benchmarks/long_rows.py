@@ -19,12 +19,11 @@ from tokenizers import Tokenizer
 
 from artifactstore import Store
 from benchmarks import llama_cpp
-from benchmarks.ctranslate2 import LIBRARIES, convert
-from benchmarks.harness import ARTSTORE, REPOSITORY, THREADS, Line, Timing, data_file, timed
+from benchmarks.harness import ARTSTORE, REPOSITORY, THREADS, Line, Timing, data_file, peer_programs, timed
 from benchmarks.in_process import compute_cell
 from benchmarks.llama_cpp import WINDOW
 from benchmarks.scoring import require_equal
-from benchmarks.scoring_inputs import SMOL, downloaded, write_recipe
+from benchmarks.scoring_inputs import CTRANSLATE2_LIBRARIES, SMOL, as_ctranslate2, downloaded, write_recipe
 from evaluators import matched_nll
 
 ROWS, TRIAL_ROWS = 16, max(2, THREADS)
@@ -58,17 +57,24 @@ def _after_loading(folder: Path, model: Path, windows: Windows) -> Line:
     store, recipe = Store(folder / "store"), write_recipe(folder, [model], [{"tokens": each} for each in windows])
     ours = compute_cell(store, store.prepare(recipe).document.spec, matched_nll)
 
-    converted = folder / "converted"
-    script = (convert(model, converted), "-P", REPOSITORY / "benchmarks" / "peers" / "ctranslate2_scoring.py")
+    programs, converted = peer_programs("ctranslate2"), as_ctranslate2(model, folder)
+    script = (programs / "python", "-P", REPOSITORY / "benchmarks" / "peers" / "ctranslate2_scoring.py")
 
     def score(settings: Settings, rows: Windows) -> tuple[float, list[float]]:
         (folder / "rows.json").write_text(json.dumps(rows))
-        done = timed(*script, converted, folder / "rows.json", *settings[1:], THREADS, env=LIBRARIES[settings.library])
+        done = timed(
+            *script,
+            converted,
+            folder / "rows.json",
+            *settings[1:],
+            THREADS,
+            env=CTRANSLATE2_LIBRARIES[settings.library],
+        )
         found = json.loads(done.stdout)
         return found["seconds"], found["losses"]
 
     shares = [(1, 1), (1, TRIAL_ROWS), (THREADS, 1)]
-    trials = (Settings(library, *share) for library in LIBRARIES for share in shares)
+    trials = (Settings(library, *share) for library in CTRANSLATE2_LIBRARIES for share in shares)
     best = min(trials, key=lambda settings: score(settings, windows[:TRIAL_ROWS])[0])
     seconds, losses = score(best, windows)
     label = f"Scoring: SmolLM2-135M, {len(windows)} rows of {WINDOW} tokens"

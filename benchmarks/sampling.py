@@ -17,6 +17,7 @@ from artifactstore.checking import CellChecks
 from artifactstore.token_table import TokenRow
 from benchmarks.harness import REPOSITORY, THREADS, Timing, data_file, timed
 from benchmarks.in_process import DEVICE
+from benchmarks.llama_cpp import THREADS
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
 from tests.support.tiny_models import model_files
@@ -58,7 +59,7 @@ class Job:
     def peer(self, work: Path, engine: str, *settings: Setting, python: object = sys.executable, **env: str) -> Sampled:
         """At the best of these settings, which are tried in order until one loses."""
         file, script = work / "job.json", REPOSITORY / "benchmarks" / "peers" / "generate.py"
-        file.write_text(json.dumps(asdict(self) | {"device": DEVICE, "threads": THREADS}, default=str))
+        file.write_text(json.dumps(asdict(self) | {"device": DEVICE, "threads": int(THREADS)}, default=str))
         process = timed(python, "-P", script, file, engine, *map(json.dumps, settings), env=env)
         return Sampled(**json.loads(process.stdout.splitlines()[-1]), process=process)
 
