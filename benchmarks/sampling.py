@@ -17,7 +17,6 @@ from artifactstore.checking import CellChecks
 from artifactstore.token_table import TokenRow
 from benchmarks.harness import REPOSITORY, THREADS, Timing, data_file, timed
 from benchmarks.in_process import DEVICE
-from benchmarks.llama_cpp import THREADS
 from evaluators.engine.loading import load_models
 from evaluators.engine.sampling import Completion, Sampler
 from tests.support.tiny_models import model_files

@@ -6,7 +6,7 @@ itself is read in windows that do not overlap.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -30,14 +30,10 @@ class Likelihoods(NamedTuple):
 
 
 def score_requests(model: "Model", lines: Sequence[TokenRow], context: int, advance: Advance) -> Likelihoods:
-    from evaluators.engine.forward import Batch, measure
-
-    def read(batch: Batch) -> tuple[Any, ...]:
-        scores = model.head.score(batch.states(model), batch.targets)
-        return scores.loss, scores.is_argmax
+    from evaluators.engine.forward import measure_losses
 
     pieces = [piece for line in lines for request in requests_in(line) for piece in _pieces(line, *request, context)]
-    measured = measure([model], pieces, read, advance)
+    measured = measure_losses(model, pieces, advance)
     losses, is_argmax = measured.outputs
     targets = np.array([end - start for line in lines for start, end in line.spans])
     firsts, cuts = np.cumsum(targets) - targets, np.cumsum([len(line.spans) for line in lines])[:-1]

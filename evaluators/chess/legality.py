@@ -99,7 +99,7 @@ def _plies(row: TokenRow, speller: Speller, context: int) -> Iterator[_Ply]:
 
 def _judge(model: Model, plies: Sequence[_Ply], advance: Advance) -> Iterator[_PlyFigures]:
     def read(batch: Batch) -> tuple[Any, ...]:
-        scores = model.head.score(batch.states(model), batch.targets)
+        scores = batch.scores(model)
         return (-scores.loss).exp(), scores.is_argmax  # a token that is ruled out has no finite loss
 
     # The chunk's tokens were counted as they were scored, so this only shows that the work goes on.

@@ -55,7 +55,9 @@ class TreeAttention:
         self._tree = tree
         self._with_carried = with_carried
         # A tall tile multiplies faster but wastes more on its own masked half, so it pays only after a long past.
-        self._tall = tree.positions[tree.carried :].mean() >= sizes.tall_tile
+        # torch's fused attention on a CPU gains least from it.
+        past = sizes.tall_tile * (1 if sizes.gpu or on_onednn(device, torch.float32) else 2)
+        self._tall = tree.positions[tree.carried :].mean() >= past
         self._height = sizes.tall_tile if self._tall else sizes.short_tile
         self._positions = send(tree.positions, device)
         self._groups = list(self._group_tiles(sizes, device))

@@ -21,7 +21,7 @@ from evaluators.engine.attention import TreeAttention, plugged_in
 from evaluators.engine.check_rows import Candidates
 from evaluators.engine.checks import Checker, Quantity
 from evaluators.engine.devices import is_device_error, is_out_of_memory, send, sizes_for, wait_for
-from evaluators.engine.model import Batching, Head, Model
+from evaluators.engine.model import Batching, Head, Model, Scores
 from evaluators.engine.pieces import Ints, Layout, Piece, Prefixes, padded
 from evaluators.engine.recurrence import TreeRecurrence, recurring_by
 from manifests.errors import ArtstoreError
@@ -61,6 +61,10 @@ class Batch:
         with self._inputs(model) as inputs:
             states = self._by_line(model, "states", model.states(**inputs).flatten(0, 1))
         return states.index_select(0, send(self.read_lines, states.device))
+
+    def scores(self, model: Model) -> Scores:
+        """How the model rates each of `targets`."""
+        return model.head.score(self.states(model), self.targets, self.read_lines)
 
     def tap(self, model: Model, modules: Sequence[nn.Module], read: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """`read` of each module's output as [lines, width], inside its hook. It must copy whatever it keeps."""
@@ -141,6 +145,16 @@ def measure(models: Sequence[Model], pieces: Sequence[Piece], read: Read, advanc
             return Measured(outputs, ", ".join(dict.fromkeys(parts)))
         if suspects[0] in whole:
             raise not_finite_error(pieces[suspects[0]].row.id)
+
+
+def measure_losses(model: Model, pieces: Sequence[Piece], advance: Advance) -> Measured:
+    """Each target's loss in nats, and whether it is the argmax."""
+
+    def read(batch: Batch) -> tuple[Tensor, Tensor]:
+        scores = batch.scores(model)
+        return scores.loss, scores.is_argmax
+
+    return measure([model], pieces, read, advance)
 
 
 def batch_less(model: Model, batching: Batching) -> str:

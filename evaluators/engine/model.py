@@ -82,37 +82,42 @@ class Head:
             columns = slice(start, start + width)
             yield self._finish(linear(states, weight[columns], None if bias is None else bias[columns]))
 
-    def score(self, states: Tensor, tokens: Ints) -> Scores:
-        """How each state rates one token."""
-        # In order of token, the states that ask about one tile stand side by side.
-        order = np.argsort(tokens)
-        height = sizes_for(states.device).head_rows
-        parts = [
-            self._score_block(states[send(rows, states.device)], tokens[rows])
-            for rows in np.array_split(order, math.ceil(len(order) / height))
-        ]
+    def score(self, states: Tensor, tokens: Ints, lines: Ints | None = None) -> Scores:
+        """How each state rates one token. States of one line are equal, so its logits are computed once."""
+        lines = np.arange(len(tokens)) if lines is None else lines
+        _, distinct, askers = np.unique(lines, return_index=True, return_inverse=True)
+        height = math.ceil(len(distinct) / math.ceil(len(distinct) / sizes_for(states.device).head_rows))
+        numbers, rows = np.divmod(askers, height)
+        # In order of token, a block's questions about one tile stand side by side.
+        order = np.lexsort((tokens, numbers))
+        parts = []
+        for number, asked in enumerate(np.split(order, np.cumsum(np.bincount(numbers))[:-1])):
+            block = states[send(distinct[number * height : (number + 1) * height], states.device)]
+            parts.append(self._score_block(block, send(rows[asked], states.device), tokens[asked]))
         back = send(np.argsort(order), states.device)
         return Scores(*(torch.cat(column)[back] for column in zip(*parts, strict=True)))
 
-    def _score_block(self, states: Tensor, tokens: Ints) -> Scores:
+    def _score_block(self, states: Tensor, rows: Tensor, tokens: Ints) -> Scores:
+        """`rows` says which state asks about each token."""
         if self.layer is None:
-            return _score_whole(self.logits(states), send(tokens, states.device))
+            return _score_whole(self.logits(states), rows, send(tokens, states.device))
         width = sizes_for(states.device).head_columns
         homes, columns = send(np.divmod(tokens, width), states.device)
         logits, leads, maxima, sums = [], [], [], []
         for number, tile in enumerate(self.tiles(states)):
             # An argmax costs ten times a maximum, so each state gets one only in its own token's tile.
-            asking = slice(*np.searchsorted(tokens, [number * width, (number + 1) * width]))
-            if asking.start < asking.stop:
-                logits.append(tile[asking].gather(1, columns[asking, None])[:, 0])
-                leads.append(tile[asking].argmax(1) == columns[asking])
+            asked = slice(*np.searchsorted(tokens, [number * width, (number + 1) * width]))
+            if len(asking := rows[asked]):
+                logits.append(tile[asking, columns[asked]])
+                best = tile[asking].argmax(1) if len(asking) < len(tile) else tile.argmax(1)[asking]
+                leads.append(best == columns[asked])
             maxima.append(tile.amax(1).clamp_(min=torch.finfo(tile.dtype).min))
             # torch's exp2 is several times as fast as its exp on some CPUs.
             sums.append(tile.sub_(maxima[-1][:, None]).mul_(math.log2(math.e)).exp2_().sum(1))
         peaks = torch.stack(maxima).double()
         peak, best_tile = peaks.max(0)
         log_partition = peak + (torch.stack(sums) * (peaks - peak).exp()).sum(0).log()
-        return Scores(torch.cat(logits), log_partition, torch.cat(leads) & (best_tile == homes))
+        return Scores(torch.cat(logits), log_partition[rows], torch.cat(leads) & (best_tile[rows] == homes))
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits.float()
@@ -121,10 +126,10 @@ class Head:
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
-def _score_whole(logits: Tensor, tokens: Tensor) -> Scores:
-    peak, best = logits.max(1)
-    logit = logits.gather(1, tokens[:, None])[:, 0]
-    return Scores(logit, peak.double() + logits.sub_(peak[:, None]).exp_().sum(1).double().log(), best == tokens)
+def _score_whole(logits: Tensor, rows: Tensor, tokens: Tensor) -> Scores:
+    (peak, best), logit = logits.max(1), logits[rows, tokens]
+    log_partition = peak.double() + logits.sub_(peak[:, None]).exp_().sum(1).double().log()
+    return Scores(logit, log_partition[rows], best[rows] == tokens)
 
 
 def blocks(states: Tensor) -> tuple[Tensor, ...]:

@@ -20,17 +20,13 @@ class ChunkFacts(Facts, frozen=True):
 
 def score_chunk(chunk: Chunk, params: Any) -> pa.Table:
     """For each line of the chunk: its targets, their summed loss in nats, and how many were the argmax."""
-    from evaluators.engine.forward import Batch, measure
+    from evaluators.engine.forward import measure_losses
     from evaluators.engine.loading import load_models
 
     (model,) = load_models(chunk.models, params.dtype, chunk.device)
 
-    def read(batch: Batch) -> tuple[Any, ...]:
-        scores = model.head.score(batch.states(model), batch.targets)
-        return scores.loss, scores.is_argmax
-
     pieces = [piece for row in chunk.rows for piece in windows(row, params.context, params.stride)]
-    measured = measure([model], pieces, read, chunk.advance)
+    measured = measure_losses(model, pieces, chunk.advance)
     losses, correct = measured.outputs
     targets = np.array([row.targets for row in chunk.rows])
     firsts = np.cumsum(targets) - targets

@@ -104,7 +104,7 @@ def test_rows_of_a_few_tokens_keep_the_tree_when_attention_scores_are_in_the_tho
     """Pythia's are. torch rounds them less in a row of a few tokens alone than in any batch."""
     tiny, random = tiny_model("gpt_neox", hidden_size=256, num_attention_heads=2), np.random.default_rng(0)
     for layer in tiny.gpt_neox.layers:
-        layer.attention.query_key_value.weight.data *= 0.02
+        layer.attention.query_key_value.weight.data.view(2, 3, -1)[:, 1] *= 0.02  # so that the keys are all alike
         layer.attention.query_key_value.bias.data.view(2, 3, -1)[:, :2, 32:] = 30  # where RoPE does not turn them
     tiny.save_pretrained(tmp_path)
     files = model_files(tmp_path)

@@ -42,7 +42,7 @@ def assert_scores_stay_on_the_gpu(model, rows, lay_out):
     for layout in lay_out([piece.tokens for piece in pieces]):
         batch = Batch(pieces, layout, carry)
         with model.running():
-            scores = model.head.score(batch.states(model), batch.targets)
+            scores = batch.scores(model)
         assert {(each.device, each.shape) for each in scores} == {(GPU, batch.targets.shape)}
         scored += len(batch.targets)
     assert scored == sum(row.targets for row in rows)

@@ -147,6 +147,22 @@ def test_among_equal_logits_only_the_lowest_id_is_the_argmax():
     assert scores.is_argmax.tolist() == [False, True, False, False]
 
 
+@pytest.mark.parametrize("tiled", [True, False])
+def test_a_line_that_is_asked_about_many_tokens_enters_the_head_once(monkeypatch, tiled):
+    random, layer, heights = np.random.default_rng(0), torch.nn.Linear(8, 300).requires_grad_(False), []
+    lines, states = random.integers(120, size=900) * 3, torch.from_numpy(random.normal(size=(360, 8))).float()
+    logits = layer(states)[lines]
+    tokens = np.where(random.random(900) < 0.3, logits.argmax(1), random.integers(300, size=900))
+    score = Head._score_block
+    monkeypatch.setattr(Head, "_score_block", lambda *given: heights.append(len(given[1])) or score(*given))
+
+    scores = Head(layer).score(states[lines], tokens, lines) if tiled else Head().score(logits, tokens, lines)
+
+    assert sum(heights) == len(set(lines))
+    assert scores.loss.numpy() == approx(-logits.log_softmax(1)[range(900), tokens].numpy(), rel=1e-5)
+    assert scores.is_argmax.tolist() == (logits.argmax(1).numpy() == tokens).tolist()
+
+
 def test_a_shared_prefix_is_computed_once_and_the_head_never_whole(tmp_path, already_checked):
     files, prefix = saved(tmp_path), list(range(100))
     rows = [token_row(number, prefix + [200 + number] * 21, 100) for number in range(10)]
