@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from artifactstore import Store
 from artifactstore.slices.stored import read_rows
-from benchmarks.harness import ARTSTORE, Line, Timing, data_file, peer_programs, timed
+from benchmarks.harness import ARTSTORE, Line, Timing, data_file, timed
 
 ROWS = 1_000_000
 MODEL = "distilbert/distilgpt2"
@@ -44,11 +46,10 @@ print(pc.sum(pc.list_value_length(rows.data["input_ids"])))
 def run(work: Path, scale: int) -> Iterator[Line]:
     rows = ROWS * scale
     _write_rows(work / "rows.jsonl", rows)
-    python = peer_programs("models") / "python"
     offline = {"HF_HUB_OFFLINE": "1", "ARTSTORE_DIR": str(work / "store")}
 
     ours = timed(ARTSTORE, "slice", "rows.jsonl", "--where", "year>=2020", cwd=work, env=offline)
-    theirs = timed(python, "-c", PEER_FILTER, cwd=work, env=offline)
+    theirs = timed(sys.executable, "-c", PEER_FILTER, cwd=work, env=offline)
     store = Store(work / "store")
     ids = [row.id for row in read_rows(store.resolve(ours.stdout.strip()))]
     _require_equal(f"{len(ids)} {ids[-1]}", theirs)
@@ -58,20 +59,30 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     store.add(model, name="model", select=lambda paths: [path for path in paths if "/" not in path])
     (work / "artstore.toml").write_text(RECIPE)
     ours = timed(ARTSTORE, "prepare", cwd=work, env=offline)
-    attempts = [timed(python, "-c", PEER_TOKENISE, model, n, cwd=work, env=offline) for n in (0, os.cpu_count())]
+    attempts = [
+        timed(sys.executable, "-c", PEER_TOKENISE, model, n, cwd=work, env=offline) for n in (0, os.cpu_count())
+    ]
     theirs = min(attempts, key=lambda timing: timing.seconds)
     _require_equal(json.loads((work / "spec.json").read_text())["cells"][0]["tokens"]["targets"], theirs)
     yield Line(f"`prepare`, {rows:,} JSONL rows", ours, "datasets `map`", theirs, "under 1 GB")
 
 
 def _write_rows(file: Path, rows: int) -> None:
-    """Runs of 8 to 39 words from one small text, so words repeat more than in a real corpus of this size."""
+    """Runs of 8 to 39 words of WikiText-2, in which each word that it has only once is replaced by a new one.
+
+    So unseen words keep coming at the rate at which that small text ends. In a real corpus the rate goes on falling,
+    and a cache of words gains more.
+    """
     words = data_file("text/wikitext2_raw_test_hfjoin.txt").read_text("utf-8").split()
+    rare = [word for word, times in Counter(words).items() if times == 1]
+    once = set(rare)
+    common = ["" if word in once else word for word in words]
     draw = random.Random(0)
     with file.open("w") as out:
         for number in range(rows):
             start = draw.randrange(len(words) - 40)
-            text = " ".join(words[start : start + draw.randrange(8, 40)])
+            run = common[start : start + draw.randrange(8, 40)]
+            text = " ".join([word or draw.choice(rare)[:4] + draw.choice(rare)[-4:] for word in run])
             out.write(json.dumps({"id": f"doc-{number}", "text": text, "year": 2000 + number % 25}) + "\n")
 
 

@@ -3,9 +3,10 @@
 No row is cut, and none gets a second start token. Importing this imports no torch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -20,7 +21,8 @@ from artifactstore.slices.chat import ChatTemplate, Passage
 from artifactstore.slices.chat_templates import choose_templates, unwritten_caveats
 from artifactstore.slices.stored import collector_paused
 from artifactstore.slices.texts import answered, answers, choice_text, continuation, is_target, says_something
-from artifactstore.slices.tokenizer import Ids, Spans, Tokenizer, Tokenizers, as_ids
+from artifactstore.slices.tokenizer import Ids, Tokenizer, Tokenizers, as_ids
+from artifactstore.slices.words import EncodedTexts, Spans
 from artifactstore.token_table import TokenRow, from_table
 from manifests.codec import fingerprint
 from manifests.digest import Digest
@@ -183,7 +185,29 @@ class TextEncoder:
         settings += [self.prompts_only, self.keep_unanswered]
         return fingerprint([self.tokenizer and self.tokenizer.key, self.vocabulary, settings])
 
-    def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow | str]:
+    def encode(self, rows: Sequence[tuple[int, Row]]) -> Iterable[TokenRow | str]:
+        return self._encode_plain(rows) or self._encode_each(rows)
+
+    def _encode_plain(self, rows: Sequence[tuple[int, Row]]) -> list[TokenRow] | None:
+        """The same in a few array operations, if each row is a whole text that needs nothing but one start token."""
+        texts = [row.text for _, row in rows if row.text and row.targets is None]
+        if not texts or len(texts) < len(rows) or self.prompts_only or self.params.eos:
+            return None
+        tokenizer, prefix = self.require_tokenizer(), self._prefix(rows[0][1], as_ids([]), [])
+        if not (tokenizer.words and tokenizer.keeps_every_text and len(prefix) == 1):
+            return None
+        joined = EncodedTexts(texts, tokenizer.words)
+        if prefix[0] in joined.ids[starts := joined.bounds[:-1]]:
+            return None
+        ids, bounds = np.insert(joined.ids, starts, prefix[0]), joined.bounds + np.arange(len(rows) + 1)
+        return [
+            TokenRow(number, row.id, row.group, ids[start:end], ((1, end - start),), size, row.columns)
+            for (number, row), (start, end), size in zip(
+                rows, pairwise(bounds.tolist()), joined.sizes.tolist(), strict=True
+            )
+        ]
+
+    def _encode_each(self, rows: Sequence[tuple[int, Row]]) -> Iterator[TokenRow | str]:
         passages = [self._passages(row) for _, row in rows]
         flat = [passage for of_row in passages for passage in of_row]
         texts, spans = [passage.text for passage in flat], [passage.spans for passage in flat]

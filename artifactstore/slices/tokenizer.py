@@ -6,26 +6,22 @@ It turns text into ids with nothing added, and half-open spans of characters int
 import re
 import unicodedata
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import filterfalse, pairwise, takewhile
-from operator import eq, itemgetter
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import msgspec
-import numpy as np
-import numpy.typing as npt
-import pyarrow as pa
 
 from artifactstore.checkpoints.files import VOCABULARIES, json_in
 from artifactstore.plugin import ModelFiles
+from artifactstore.slices.texts import shared_length
+from artifactstore.slices.words import EncodedTexts, Spans, WordEncoder, cuts_between_words, overlapping
 from manifests.codec import fingerprint
 from manifests.digest import Digest, digest_of
 from manifests.errors import BadInputError
 
-Spans = Sequence[tuple[int, int]]
 Ids: TypeAlias = "array[int]"
 Encoded = tuple[Ids, Spans]
 
@@ -38,19 +34,7 @@ _TOKENIZER_FILES = (
 )
 
 
-# The last two bytes of each white space character beyond ASCII.
-_SPACE_ENDINGS = [int.from_bytes(each.encode()[-2:]) for each in map(chr, range(0x80, 0x3001)) if each.isspace()]
 _EVERY_BYTE = "".join(map(chr, [*range(0x800), 0x800, *range(0x1000, 0x110000, 0x1000)]))
-_CACHED_WORDS = 2**18
-_CACHED_CHARACTERS = 2**22
-
-# Llama 3's pattern and Qwen 2's. GPT-2's is built into the library's ByteLevel step.
-PATTERNS = tuple(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-    + digits
-    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    for digits in (r"\p{N}{1,3}", r"\p{N}")
-)
 
 
 def as_ids(ids: Iterable[int] | bytes) -> Ids:
@@ -90,12 +74,17 @@ class Tokenizer:
         """Each text's ids, and the tokens that overlap each of its spans."""
         if self._backend is None:
             return [self._encode_without_offsets(*pair) for pair in zip(texts, spans, strict=True)]
-        if self._words is not None:
-            return self._words.encode(texts, spans)
         wholes = list(map(_is_whole, texts, spans))
+        if self.words is not None:
+            joined = EncodedTexts(texts, self.words)
+            ids, bounds = as_ids(joined.ids.tobytes()), enumerate(pairwise(joined.bounds.tolist()))
+            return [
+                (ids[first:last], [(0, last - first)] * len(marked) if whole else joined.token_spans(text, marked))
+                for (text, (first, last)), marked, whole in zip(bounds, spans, wholes, strict=True)
+            ]
         encode = self._backend.encode_batch_fast if all(wholes) else self._backend.encode_batch
         return [
-            (as_ids(found.ids), [(0, len(found))] * len(marked) if whole else _overlapping(found.offsets, marked))
+            (as_ids(found.ids), [(0, len(found))] * len(marked) if whole else overlapping(found.offsets, marked))
             for found, marked, whole in zip(encode(texts, add_special_tokens=False), spans, wholes, strict=True)
         ]
 
@@ -125,7 +114,7 @@ class Tokenizer:
     @cached_property
     def keeps_every_text(self) -> bool:
         """A byte-level BPE of a known kind does, if it has a token for each byte that UTF-8 uses."""
-        if self._backend is None or self._words is None:
+        if self._backend is None or self.words is None:
             return False
         steps = self._backend.pre_tokenizer.pre_tokenize_str(_EVERY_BYTE)
         has_bytes = all(self._backend.token_to_id(letter) is not None for piece, _ in steps for letter in piece)
@@ -147,8 +136,8 @@ class Tokenizer:
         return backend
 
     @cached_property
-    def _words(self) -> "_WordEncoder | None":
-        return _WordEncoder(self._backend) if _cuts_between_words(self._backend.to_str()) else None
+    def words(self) -> WordEncoder | None:
+        return WordEncoder(self._backend) if cuts_between_words(self._backend.to_str()) else None
 
     def _encode_without_offsets(self, text: str, spans: Spans) -> Encoded:
         """For tokenizers written in Python: a span starts where the ids stop being those of the text before it."""
@@ -156,7 +145,7 @@ class Tokenizer:
 
         def position(character: int) -> int:
             before = self.library.encode(text[:character], add_special_tokens=False, verbose=False)
-            return sum(takewhile(bool, map(eq, before, ids)))
+            return shared_length(before, ids)
 
         return as_ids(ids), [(position(start), position(end)) for start, end in spans]
 
@@ -246,110 +235,3 @@ def _load(folder: Path, config_folder: Path, name: str) -> Any:
 def _is_whole(text: str, spans: Spans) -> bool:
     """Then no token's offsets are needed, and they are slow to get."""
     return not spans or spans == [(0, len(text))]
-
-
-def _overlapping(offsets: Spans, spans: Spans) -> Spans:
-    """A token across either end of a span belongs to the span."""
-    return [
-        (bisect_right(offsets, start, key=itemgetter(1)), bisect_right(offsets, end - 1, key=itemgetter(0)))
-        for start, end in spans
-    ]
-
-
-class _WordEncoder:
-    """Tokenises a word at a time, so that each distinct word is encoded once.
-
-    A byte-level BPE first cuts text by a pattern, and never merges across a cut. The patterns known here always cut
-    before a space that follows anything but white space, so the ids of the words, end to end, are the ids of the text.
-    """
-
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
-        self._cache: dict[str, bytes] = {}  # each word's ids, packed
-        self._characters = 0
-
-    def encode(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[Encoded]:
-        """Works on all the texts' bytes at once. Python sees each text and each distinct word, and no other word."""
-        column = pa.array(texts, pa.large_string())
-        starts, data = _offsets(column), column.buffers()[2]
-        cuts = _cuts(np.frombuffer(data, np.uint8, starts[-1]), starts)
-        words = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), data)
-        distinct = words.dictionary_encode()
-        packed = pa.array(self._packed(distinct.dictionary.to_pylist()), pa.large_binary()).take(distinct.indices)
-        ids, firsts = as_ids(packed.buffers()[2].to_pybytes()), _offsets(packed) // 4
-
-        def position(text: str, start: int, character: int, is_end: bool) -> int:
-            byte = start + len(text[:character].encode())
-            word = cuts.searchsorted(byte, "right") - 1
-            if not (inside := byte - cuts[word]):
-                return int(firsts[word])
-            written = words[word].as_py()
-            inside = len(written.encode()[:inside].decode())
-            offsets = self._backend.encode(written, add_special_tokens=False).offsets
-            return int(firsts[word]) + _overlapping(offsets, [(inside, inside)])[0][is_end]
-
-        found: list[Encoded] = []
-        bounds = pairwise(firsts[cuts.searchsorted(starts)].tolist())
-        for text, marked, at, (first, last) in zip(texts, spans, starts.tolist(), bounds, strict=False):
-            if _is_whole(text, marked):
-                own = [(0, last - first)] * len(marked)
-            else:
-                own = [(position(text, at, a, False) - first, position(text, at, b, True) - first) for a, b in marked]
-            found.append((ids[first:last], own))
-        return found
-
-    def _packed(self, words: Sequence[str]) -> list[bytes]:
-        if len(self._cache) > _CACHED_WORDS or self._characters > _CACHED_CHARACTERS:
-            self._cache, self._characters = {}, 0
-        new = list(filterfalse(self._cache.__contains__, words))
-        encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
-        self._cache.update(zip(new, (as_ids(each.ids).tobytes() for each in encodings), strict=True))
-        self._characters += sum(map(len, new))
-        return list(map(self._cache.__getitem__, words))
-
-
-def _offsets(column: pa.Array) -> npt.NDArray[np.int64]:
-    """Where each value's bytes start, and where the last one's end."""
-    return np.frombuffer(column.buffers()[1], np.int64, len(column) + 1)
-
-
-def _cuts(data: npt.NDArray[np.uint8], starts: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
-    """The start of each text, and each space that follows anything but white space. One cut fewer does no harm."""
-    is_cut = np.zeros(len(data) + 1, bool)
-    is_cut[1:-1] = (data[1:] == ord(" ")) & (data[:-1] > ord(" "))
-    wide = np.flatnonzero(is_cut[1:] & (data > 0x7F))
-    is_cut[wide[np.isin(data[wide - 1].astype(np.int32) << 8 | data[wide], _SPACE_ENDINGS)] + 1] = False
-    is_cut[starts] = True
-    return np.flatnonzero(is_cut)
-
-
-class _Pipeline(msgspec.Struct):
-    normalizer: dict[str, Any] | None
-    pre_tokenizer: dict[str, Any] | None
-    added_tokens: list[dict[str, Any]]
-
-
-def _cuts_between_words(serialised: str) -> bool:
-    """Whether a tokenizer, given as its JSON, is of a kind that is known to. Any other reads whole texts."""
-    settings = msgspec.json.decode(serialised, type=_Pipeline)
-    first = settings.pre_tokenizer or {"type": None}
-    steps = first.get("pretokenizers", [first])
-    patterned = [step for step in steps if _is_known_pattern(step)]
-    return (
-        bool(patterned)
-        and all(step in patterned or step["type"] in ("Digits", "ByteLevel") for step in steps)
-        and all(step["type"] != "ByteLevel" for step in steps[:-1])  # it turns a space into a letter
-        and not any(step.get("add_prefix_space") for step in steps)
-        and settings.normalizer in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
-        and not any(_reaches_across_a_cut(token) for token in settings.added_tokens)
-    )
-
-
-def _is_known_pattern(step: dict[str, Any]) -> bool:
-    if step["type"] == "Split":
-        return step["pattern"].get("Regex") in PATTERNS and step["behavior"] == "Isolated" and not step["invert"]
-    return bool(step["type"] == "ByteLevel" and step["use_regex"])
-
-
-def _reaches_across_a_cut(token: dict[str, Any]) -> bool:
-    return bool(token["rstrip"] or token["single_word"] or re.search(r"\S ", token["content"]))

@@ -8,9 +8,12 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, t
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from artifactstore.slices import tokenizer as tokenizer_module
-from artifactstore.slices.tokenizer import PATTERNS, Tokenizer
+from artifactstore.slices import words
+from artifactstore.slices.text_tokens import TextEncoder, TextParams
+from artifactstore.slices.tokenizer import Tokenizer
+from artifactstore.token_table import to_table
 from manifests.codec import fingerprint
+from manifests.rows import Row
 from tests.support.in_process import write_recipe
 from tests.support.real_data import real_file
 from tests.support.tiny_models import save_model
@@ -18,7 +21,7 @@ from tests.support.tiny_models import save_model
 BITS = [*"ab1 .'\n\r\t", " ", " ", "  ", "'s", "234", "é", "e\u0301", "\u0301", "😀", "\xa0", "\x1c", "\x85", "<x>"]
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
-LLAMA3, QWEN2 = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS)
+LLAMA3, QWEN2 = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.PATTERNS)
 
 
 def awkward_texts(number):
@@ -41,7 +44,7 @@ def assert_as_the_library(library, texts):
     draw = random.Random(1)
     spans = [[tuple(sorted(draw.sample(range(len(text) + 1), 2)))] for text in texts]
     tokenizer, whole_texts = Tokenizer(library, fingerprint(0)), Tokenizer(library, fingerprint(0))
-    whole_texts._words = None
+    whole_texts.words = None
 
     found = tokenizer.encode(texts[:100], spans[:100]) + tokenizer.encode(texts[100:], spans[100:])
 
@@ -49,7 +52,7 @@ def assert_as_the_library(library, texts):
     assert found == whole_texts.encode(texts, spans)
     for few in ([], [""], ["", "a", ""]):
         assert tokenizer.encode(few, [[]] * len(few)) == whole_texts.encode(few, [[]] * len(few))
-    return tokenizer._words is not None
+    return tokenizer.words is not None
 
 
 @pytest.mark.parametrize(
@@ -68,9 +71,25 @@ def assert_as_the_library(library, texts):
     ],
 )
 def test_ids_and_spans_are_those_of_the_whole_text(parts, by_word, monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "_CACHED_WORDS", 10)
+    monkeypatch.setattr(words, "_CACHED_WORDS", 10)
 
     assert assert_as_the_library(trained(**parts), awkward_texts(2_000)) == by_word
+
+
+@pytest.mark.parametrize("bos", ["auto", True, False])
+@pytest.mark.parametrize("last", [{"text": "a"}, {"text": "<s>a"}, {"text": ""}, {"text": "a b", "targets": ((1, 3),)}])
+def test_a_batch_of_plain_texts_gives_the_table_that_its_rows_give_beside_a_prompt(bos, last):
+    library = trained([GPT2])
+    library.add_special_tokens({"bos_token": "<s>"})
+    encoder = TextEncoder(Tokenizer(library, fingerprint(0)), fingerprint(0), TextParams(bos=bos))
+    rows = [Row(str(n), "g", text, columns={"n": n}) for n, text in enumerate(awkward_texts(50))] + [Row("z", **last)]
+
+    tables = [
+        to_table([each for each in encoder.encode(list(enumerate(batch))) if not isinstance(each, str)])
+        for batch in (rows, [*rows, Row("no completion", prompt="a")])
+    ]
+
+    assert tables[0] == tables[1] and len(tables[0]) > 40
 
 
 def test_no_character_that_the_library_takes_for_white_space_can_end_a_word():
@@ -80,7 +99,7 @@ def test_no_character_that_the_library_takes_for_white_space_can_end_a_word():
     assert " " in spaces and spaces.isspace()
     for space in spaces:
         data = np.frombuffer(f"a{space} b".encode(), np.uint8)
-        assert len(data) - 2 not in tokenizer_module._cuts(data, np.array([0, len(data)]))
+        assert len(data) - 2 not in words._cuts(data, np.array([0, len(data)]))
 
 
 @pytest.mark.real
