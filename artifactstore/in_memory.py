@@ -1,7 +1,8 @@
 """Models and rows that a program holds in memory, turned into sources, after which they are like any other.
 
 A model is stored, and its digest is its source. Rows go into a file that lasts for one call, so only the rows and
-columns that a slice takes are ever stored. Objects are known by what they can do, so no library is imported for that.
+columns that a slice takes are stored, unless a saved recipe must name them. Objects are known by what they can do, so
+no library is imported for that.
 """
 
 import json
@@ -91,6 +92,14 @@ class InMemory:
                 file = str(_write_rows(rows, self._folders.enter_context(self._store.scratch())))
             self._files[id(rows)], self.labels[file] = file, f"the rows of {label}"
         return self._files[id(rows)]
+
+    def with_rows_stored(self, value: Any) -> Any:
+        """A recipe that outlasts the call. Its rows are stored whole, so that its keys choose among them as before."""
+        if isinstance(value, dict):
+            return {key: self.with_rows_stored(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.with_rows_stored, value))
+        return sources.add(self._store, Path(value)).digest if value in self._files.values() else value
 
     def models(self, models: Mapping[str, Any], tokenizer: Any = None) -> dict[str, Any]:
         """`tokenizer` is for those in memory that bring none."""

@@ -28,6 +28,7 @@ _ROW_FLAGS = {str(option.name): option.opts[0] for option in _ROW_OPTIONS}
 # Advice for a recipe or for Python, as it reads on this command line.
 _REWORDED = {
     r"`data` or `task`": "--data or --task",
+    r"with only `(data|task)`": r"with only --\1",
     r"which `evaluator`": "which --evaluator",
     r'`(baseline\.base) = "(.*?)"`': r"`--set \1=\2`",
     r"`(\w+)` under \[params\]": r"`--param \1=…`",

@@ -63,8 +63,11 @@ def require_present(store: Volume | None, asked: Arguments, save: Path | None) -
     if not (slices := _slices(store, asked)):
         raise BadInputError("There is nothing to compare the models on", hint="Give `data` or `task`.")
     if len({"task" in table for table in slices.values()}) > 1:
-        hint = "Give `data` or `task`. A copy of a task's dataset is named as in arc_easy=FOLDER."
-        raise BadInputError("Tasks and other rows are read by different evaluators", hint)
+        hint = (
+            "Compare twice, once with only `data` and once with only `task`. The models are stored once. "
+            "If the data is a copy of the task's dataset, name it in the task, as in arc_easy=FOLDER."
+        )
+        raise BadInputError("A comparison has one evaluator, and tasks and your own rows need different ones", hint)
     _models(store, asked)
 
 
@@ -81,13 +84,10 @@ def prepare_comparison(
 
     with in_memory(store) as memory:
         repeat = Repeat(store, recipe := _recipe(store, memory, asked))
-        if save and memory.labels:
-            hint = "Store them with `Store.slice` and give what that returns, or do not save."
-            raise BadInputError("A saved recipe cannot name rows that are only in memory", hint)
         prepared = prepare(store, read_recipe(recipe), before_plan)
+        if save:
+            save_recipe(save, memory.with_rows_stored(recipe))
     repeat.remember(prepared.document.digest)
-    if save:
-        save_recipe(save, recipe)
     return prepared
 
 
@@ -96,7 +96,7 @@ def _recipe(store: Volume, memory: InMemory, asked: Arguments) -> Table:
     models = memory.models(_models(store, asked), asked.tokenizer)
     for name, table in models.items():
         with about(f"Model `{name}`"):
-            models[name] = _completed(store, table, None if name == BASELINE else models[BASELINE])
+            models[name] = _with_adapter_and_base(store, table, None if name == BASELINE else models[BASELINE])
     recipe = {
         "title": asked.title,
         "evaluator": asked.evaluator or _evaluator(store, slices, asked.params or {}),
@@ -148,7 +148,7 @@ def _named(given: Sequence[Any], otherwise: str, taken: Collection[str] = ()) ->
         if isinstance(each, Mapping):
             named |= {str(name): value for name, value in each.items()}
             continue
-        name = stem = _telling(its_parts, parts) or otherwise
+        name = stem = _distinct_suffix(its_parts, parts) or otherwise
         numbers = itertools.count(2)
         while name.casefold() in used:
             name = f"{stem}-{next(numbers)}"
@@ -157,9 +157,9 @@ def _named(given: Sequence[Any], otherwise: str, taken: Collection[str] = ()) ->
     return named
 
 
-def _telling(parts: list[str], everyones: Sequence[list[str]]) -> str:
+def _distinct_suffix(parts: list[str], all_parts: Sequence[list[str]]) -> str:
     """As many of the last parts as tell a source from the others, in characters that any name may have."""
-    others = [other for other in everyones if other != parts]
+    others = [other for other in all_parts if other != parts]
     ends = (parts[-size:] for size in range(1, len(parts)))
     end = next((end for end in ends if all(other[-len(end) :] != end for other in others)), parts)
     return re.sub(r"[^\w.+=@-]+", "-", "-".join(end))[-_LONGEST_NAME:].strip("._+=@-")
@@ -215,18 +215,18 @@ def _settings(settings: Mapping[str, Any]) -> list[tuple[str, Table]]:
     return list(tables.items())
 
 
-def _completed(store: Volume, table: Table, baseline: Table | None) -> Table:
+def _with_adapter_and_base(store: Volume, table: Table, baseline: Table | None) -> Table:
     """With what only its files can say: that it is an adapter, and on which base."""
     table = dict(table)
     if isinstance(table.get("source"), str):
-        source, files = _looked_at(store, Source.parse(table.pop("source")))
+        source, files = _pinned_with_files(store, Source.parse(table.pop("source")))
         table = {"adapter" if adapter_weights(files) else "source": source} | table
     if isinstance(table.get("adapter"), str) and "base" not in table:
         table["base"] = _base_of(store, table["adapter"], baseline)
     return table
 
 
-def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
+def _pinned_with_files(store: Volume, source: Source) -> tuple[str, Collection[str]]:
     """The source, pinned so that a saved recipe stays the same, and its files' names. A pattern has one match's."""
     if source.scheme == "hub":
         from artifactstore.remote.hub.fetch import list_pinned
@@ -242,13 +242,13 @@ def _looked_at(store: Volume, source: Source) -> tuple[str, Collection[str]]:
         from artifactstore.remote.s3.fetch import list_paths
 
         return source.text, list_paths(source.text)
-    one = Source.parse(_one_of(source))
+    one = Source.parse(_first_match(source))
     if one.scheme == "store":
         return source.text, [entry.path for entry in resolve(store, one.text).manifest.files]
     return source.text, os.listdir(one.path) if one.path.is_dir() else []
 
 
-def _one_of(source: Source) -> str:
+def _first_match(source: Source) -> str:
     if source.scheme == "store":
         return source.text.removesuffix("@*")
     is_pattern = source.scheme == "path" and source.is_glob
@@ -257,7 +257,7 @@ def _one_of(source: Source) -> str:
 
 def _base_of(store: Volume, source: str, baseline: Table | None) -> str:
     """The checkpoint that an adapter's lineage names, else the baseline's."""
-    adapter = Standardiser(store).adapter(find_adapter(store, _one_of(Source.parse(source)), Path()))
+    adapter = Standardiser(store).adapter(find_adapter(store, _first_match(Source.parse(source)), Path()))
     parents = Ancestry(store, Path()).bases(adapter)
     if baseline is None:
         if not parents:
@@ -309,6 +309,8 @@ def _has_choices(store: Volume, table: Table) -> bool:
     """Columns that are named count before those that are merely there."""
     if table.keys() & {"choices", "choice_labels", "chosen", "rejected"}:
         return True
+    if probes := table.get("cross"):
+        return _has_choices(store, probes if isinstance(probes, dict) else {"source": probes})
     if table.keys() & {"text", "completion", "tokens"} and "gold" not in table:
         return False
     columns = first_columns(store, table)
@@ -323,7 +325,5 @@ def _gate(rules: Mapping[str, Any]) -> Table:
         table = gate.setdefault(name, {}) if name else gate
         if not isinstance(table, dict) or rule in table:
             raise BadInputError(f"The gate has `{name or rule}` twice", hint="Give each RULE, or SLICE.RULE, once.")
-        if isinstance(limit, str) and rule != "require":
-            raise BadInputError(f'The limit of the gate {written} is "{limit}"', hint="Give a number, such as 0.")
         table[rule] = limit
     return gate

@@ -18,9 +18,6 @@ def checked_gate(recipe: Recipe, gateable: Sequence[str] | Mapping[str, Sequence
                 raise recipe.source.error("this table has no rule", "Add one, or remove the table.", "gate", key)
             for rule in value:
                 _require_judged(recipe, rule, {key: by_slice[key]}, key)
-        elif (key == "require") != isinstance(value, str):
-            expected = '"all" or "any"' if key == "require" else "a number"
-            raise recipe.source.error(f"expected {expected}", "Correct it.", "gate", key)
         elif key != "require":
             _require_judged(recipe, key, by_slice)
     if [type(value) for value in recipe.gate.values()] == [str]:

@@ -17,7 +17,7 @@ from artifactstore.plugin import BaseParams, Column, Evaluator, Plan
 from artifactstore.recipes.gate import checked_gate
 from artifactstore.recipes.git import git_state
 from artifactstore.recipes.recipe import Recipe
-from artifactstore.slices.build import bind_slice, require_expected_targets
+from artifactstore.slices.build import bind_slice, require_columns, require_expected_targets
 from artifactstore.slices.recipe import with_column_keys
 from artifactstore.slices.split import split_caveats
 from artifactstore.slices.table import SliceInputs
@@ -94,12 +94,20 @@ def _make_spec(
     params = recipe.source.convert(recipe.params, evaluator.Params, "params")
     encode([params, recipe.gate])  # refuses nan and huge integers before any work is done
     _check_slice_names(recipe)
+    keep = _named_columns(params)
+    asked = {name: with_column_keys(keys, params.column_keys) for name, keys in recipe.slices.items()}
+    for keys in asked.values():
+        require_columns(store, keys, recipe.folder, keep)  # now, since the models can take hours to fetch
     evidence = {name: sources.bind(store, place, recipe.folder) for name, place in recipe.evidence.items()}
     bound = bind_models(store, recipe.models, recipe.folder, evidence, getattr(params, "dtype", None))
     models = _baseline_first(bound.models)
     loaders = {model.weights.loader.source for model in models if model.weights.loader}
     source = with_libraries_of(source, loaders, bound.libraries)
-    slices = _bind_slices(store, recipe, evaluator, params, models)
+    training = sorted({digest for model in models for digest in model.trained_on})
+    slices = [
+        bind_slice(store, name, keys, recipe.folder, keep=keep, training=training, evaluator=evaluator)
+        for name, keys in asked.items()
+    ]
     if known := before_plan(BoundInputs(source, models, slices, bound.caveats)):
         return known, [], bound.sources
     plan, slices, first_row = _plan(store, recipe, evaluator, params, models, slices, bound.given_tokenizer)
@@ -161,18 +169,6 @@ def is_slice_name(name: str) -> bool:
 
 def _baseline_first(models: Sequence[Model]) -> list[Model]:
     return sorted(models, key=lambda model: model.name.lower() != BASELINE)
-
-
-def _bind_slices(
-    store: Volume, recipe: Recipe, evaluator: Evaluator, params: BaseParams, models: Sequence[Model]
-) -> list[Slice]:
-    training = sorted({digest for model in models for digest in model.trained_on})
-    keep = _named_columns(params)
-    asked = {name: with_column_keys(options, params.column_keys) for name, options in recipe.slices.items()}
-    return [
-        bind_slice(store, name, options, recipe.folder, keep=keep, training=training, evaluator=evaluator)
-        for name, options in asked.items()
-    ]
 
 
 def _plan(

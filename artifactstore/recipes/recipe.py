@@ -98,6 +98,8 @@ class Recipe:
 def read_recipe(given: Path | Mapping[str, Any]) -> Recipe:
     """A dict holds what the file would, and its paths start from the working folder."""
     source, document = _parse(given) if isinstance(given, Path) else (RecipeText(), dict(given))
+    if isinstance(gate := document.get("gate"), dict):
+        _check_gate(source, gate)
     _check_named_entries(source, document)
     written = source.convert(document, RecipeFile)
     slices = {name: SliceRecipe(source=s) if isinstance(s, str) else s for name, s in written.slices.items()}
@@ -114,6 +116,22 @@ def read_recipe(given: Path | Mapping[str, Any]) -> Recipe:
         written.evidence,
         (source.file.parent if source.file else Path()) / written.folder,
     )
+
+
+def _check_gate(source: RecipeText, table: dict[str, Any], *of_slice: str) -> None:
+    """Its values are of three kinds, and msgspec would not say which of them a key takes."""
+    for key, value in table.items():
+        keys = ("gate", *of_slice, key)
+        if key == "require" and of_slice:
+            raise source.error("this is for the whole gate", "Put it directly under [gate].", *keys)
+        if isinstance(value, dict) and of_slice:
+            raise source.error("expected a number", 'Quote a name that has a dot, as in [gate."v1.2"].', *keys)
+        if isinstance(value, dict):
+            _check_gate(source, value, key)
+        elif key == "require" and value not in ("all", "any"):
+            raise source.error('expected "all" or "any"', "Choose from: all, any.", *keys)
+        elif key != "require" and (isinstance(value, bool) or not isinstance(value, int | float)):
+            raise source.error(f"expected a number, got {value!r:.40}", "Write one such as 0.5, without quotes.", *keys)
 
 
 def _check_named_entries(source: RecipeText, document: dict[str, Any]) -> None:
@@ -143,7 +161,7 @@ def _parse(file: Path) -> tuple[RecipeText, dict[str, Any]]:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{file}, line {line}: not UTF-8, which TOML must be", hint="Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = 'Mend that line. In TOML a key stands once, and text needs plain quotes: budget = "10m".'
+        hint = 'Mend that line. In TOML a key stands once, and spaces and quotes are plain ones: budget = "10m".'
         raise BadInputError(f"{file} is not valid TOML: {error}", hint) from None
 
 

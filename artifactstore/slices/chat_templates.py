@@ -10,6 +10,7 @@ from pathlib import Path
 
 from artifactstore.checkpoints.files import json_in
 from artifactstore.plugin import ModelFiles
+from artifactstore.slices.recipe import is_inline_template
 from artifactstore.text import count, listed
 from manifests.digest import Digest
 from manifests.errors import BadInputError
@@ -64,7 +65,7 @@ def named_template(setting: str, own: Mapping[str, str], folder: Path) -> tuple[
     """A template's source, and words for where it is from."""
     if setting in own:
         return own[setting], f"the chat template of {setting}"
-    if "{{" in setting or "{%" in setting:
+    if is_inline_template(setting):
         return setting, "the chat template written in the recipe"
     return _read_template(folder / setting), f"the chat template in {Path(setting).name}"
 

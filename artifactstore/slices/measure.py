@@ -104,13 +104,13 @@ def measure(
     )
 
 
-class _Kept(msgspec.Struct):
+class _CachedCounts(msgspec.Struct):
     lengths: dict[int, int]
     targets: int
     left_out: dict[str, int]
 
 
-_COUNTS = Cache("measures", _Kept)
+_COUNTS = Cache("measures", _CachedCounts)
 
 
 def _token_counts(store: Volume, bound: Slice, folder: Path | None, name: str) -> TokenCounts:
@@ -121,7 +121,7 @@ def _token_counts(store: Volume, bound: Slice, folder: Path | None, name: str) -
     counts = TokenCounts()
     for _ in encode_slice(store, bound, _encoder(read_rows(resolve(store, bound.artifact)), folder, name), counts):
         pass
-    _COUNTS.remember(store, {asked: _Kept(counts.lengths, counts.targets, counts.left_out)})
+    _COUNTS.remember(store, {asked: _CachedCounts(counts.lengths, counts.targets, counts.left_out)})
     return counts
 
 

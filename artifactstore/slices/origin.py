@@ -1,14 +1,17 @@
 """Writes down a slice's source and keys, without any folder of this machine, so that a reader can cut it again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from artifactstore.slices.files import Finder
 from artifactstore.slices.readers.reader import SourceFile
-from artifactstore.slices.recipe import SliceRecipe
+from artifactstore.slices.recipe import SliceRecipe, is_inline_template
 from artifactstore.sources import Source
 from artifactstore.store.artifacts import Artifact
 from artifactstore.store.hashing import hash_file, spread
@@ -23,13 +26,32 @@ _NOT_ABOUT_ROWS = ("source", "expect", "role", "overlap")
 _NAMING_FILES = ("source", "cross", "offsets", "verdicts", "template")
 
 
-def source_fact(finder: Finder, recipe: SliceRecipe, keep: Sequence[str], *, dropped: bool) -> dict[str, Any]:
+@contextmanager
+def hashing_meanwhile(recipe: SliceRecipe, folder: Path) -> Iterator[Future[Digest] | None]:
+    """A source that is one file, and is read to its end, is hashed on another core while it is read."""
+    source, stopped = Source.parse(recipe.source, folder), False
+
+    def unless_stopped(amount: int) -> None:
+        if stopped:
+            raise CancelledError
+
+    is_read_whole = source.scheme == "path" and os.path.isfile(source.path) and not recipe.first
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(hash_file, str(source.path), unless_stopped) if is_read_whole else None
+        finally:
+            stopped = True
+
+
+def source_fact(
+    finder: Finder, recipe: SliceRecipe, keep: Sequence[str], hashing: Future[Digest] | None, *, dropped: bool
+) -> dict[str, Any]:
     """`keep` has the evaluator's columns. Rows were `dropped` if they were found in training data."""
     keys = _chosen_keys(msgspec.structs.replace(recipe, keep=tuple(dict.fromkeys([*recipe.keep, *keep]))))
     keys |= {"overlap": "drop"} if dropped else {}
     found = finder.found.get(recipe.source)
     if isinstance(found, list):
-        digest, size = _hashed(found, only_first=bool(recipe.first and not recipe.sample))
+        digest, size = _hashed(found, hashing, only_first=bool(recipe.first and not recipe.sample))
         source = SliceSource(Source.parse(recipe.source).name, digest, size, len(found), keys)
     elif found is None or (found.kind == "slice" and not keys):  # the same slice again
         return {}
@@ -45,13 +67,9 @@ def recipe_again(source: SliceSource, copy: str) -> SliceRecipe:
 
 def names_other_files(source: SliceSource) -> bool:
     """Whether cutting it again would read anything but the source."""
-    keys = {key: value for key, value in source.keys.items() if not (key == "template" and _is_template(value))}
+    keys = {key: value for key, value in source.keys.items() if not (key == "template" and is_inline_template(value))}
     nested = (value for key, value in keys.items() if key != "where" and isinstance(value, dict))
     return any(key in (*_NAMING_FILES, "task") for table in (keys, *nested) for key in table)
-
-
-def _is_template(value: object) -> bool:
-    return isinstance(value, str) and ("{{" in value or "{%" in value)
 
 
 def _stored(artifact: Artifact, written: str, keys: dict[str, Any]) -> SliceSource:
@@ -61,14 +79,16 @@ def _stored(artifact: Artifact, written: str, keys: dict[str, Any]) -> SliceSour
     return SliceSource(name, digest, artifact.manifest.size, len(files), keys)
 
 
-def _hashed(files: Sequence[SourceFile], *, only_first: bool) -> tuple[Digest | None, int | None]:
+def _hashed(
+    files: Sequence[SourceFile], hashing: Future[Digest] | None, *, only_first: bool
+) -> tuple[Digest | None, int | None]:
     paths = [os.path.abspath(file.path) for file in files]
     if not all(map(os.path.isfile, paths)):  # a pipe can be read only once
         return None, None
     sizes = {path: os.path.getsize(path) for path in paths}
     if only_first and sum(sizes.values()) > MOST_FOR_FIRST:
         return None, sum(sizes.values())
-    digests = spread("Hashing the source", paths, sizes.__getitem__, hash_file)
+    digests = [hashing.result()] if hashing else spread("Hashing the source", paths, sizes.__getitem__, hash_file)
     if len(paths) == 1:
         return digests[0], sizes[paths[0]]
     top = os.path.commonpath([os.path.dirname(path) for path in paths])
@@ -97,7 +117,7 @@ def _portable(key: str, value: Any) -> Any:
             return {_portable("", name): _portable("", each) for name, each in value.items()}
         case list() | tuple():
             return [_portable("", each) for each in value]
-        case str() if key in _NAMING_FILES and not _is_template(value):
+        case str() if key in _NAMING_FILES and not is_inline_template(value):
             return Source.parse(value).name
         case None | bool():
             return value

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from artifactstore.slices.columns import SHAPES
 from artifactstore.slices.messages import conversation
 from artifactstore.slices.readers.reader import LONGEST_ROW
-from artifactstore.slices.recipe import RowsRecipe
-from artifactstore.slices.where import find_column, folded
+from artifactstore.slices.recipe import RowsRecipe, is_inline_template
+from artifactstore.slices.where import find_column, folded, value_in
 from manifests.errors import BadInputError
 from manifests.rows import Row
 
@@ -53,7 +53,7 @@ class Prompts:
             names = [own]
         if len(names) != 1:
             return None
-        return with_prompt(row, str(_blank_if_null(values.get(find_column(names[0], values) or ""))))
+        return with_prompt(row, str(_blank_if_null(value_in(values, names[0]))))
 
     def finish(self, row: Row, values: Mapping[str, Any]) -> Row:
         if template := self._template:
@@ -119,7 +119,7 @@ def _blank_if_null(value: Any) -> Any:
 class Template:
     def __init__(self, setting: str, folder: Path) -> None:
         """`setting` is the template itself, or else a file, whose last newline is no part of it."""
-        inline = "{{" in setting or "{%" in setting
+        inline = is_inline_template(setting)
         self._name = "the template" if inline else setting
         sandbox = _Sandbox(undefined=StrictUndefined, keep_trailing_newline=inline, finalize=_blank_if_null)
         try:

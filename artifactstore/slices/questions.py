@@ -82,7 +82,7 @@ class Questions:
         lists = {name: _parsed(values[name]) for name in self._list_columns(values) if not typed}
         row, bare = make(values, values | lists)
         row = self._finished(row, answers)
-        if shared is None and row.choices:
+        if not shared and row.choices:
             self._require_prompt_like_the_others(row)
         # A split must put a pair where it does when the file is sliced for training, with no keys.
         return SourceRow(row, bare if has_prompt or not bare else answered(bare, (answers.choices or ())[-1]))
@@ -110,7 +110,9 @@ class Questions:
             return _Answers(text), None
         if pair := self._pair(values):
             read = messages.as_text_or_messages if typed else messages.cell_as_text_or_messages
-            shared, choices = _apart(*(read(values[column], column) for column in pair), has_prompt=has_prompt)
+            shared, choices = _split_off_prompt(
+                *(read(values[column], column) for column in pair), has_prompt=has_prompt
+            )
             return _Answers(0, choices, is_pair=True), shared
         texts, gold = self._choices_and_gold(values)
         labels = self._recipe.choice_labels[: len(texts)]
@@ -226,7 +228,9 @@ def _field_for(prompt: Choice) -> str:
     return "prompt" if isinstance(prompt, str) else "messages"
 
 
-def _apart(chosen: Choice, rejected: Choice, *, has_prompt: bool) -> tuple[Choice | None, tuple[Choice, ...]]:
+def _split_off_prompt(
+    chosen: Choice, rejected: Choice, *, has_prompt: bool
+) -> tuple[Choice | None, tuple[Choice, ...]]:
     """The prompt that a pair's answers start with, if they do, and the answers without it."""
     if isinstance(chosen, str) and isinstance(rejected, str):
         if has_prompt:

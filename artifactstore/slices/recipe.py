@@ -151,8 +151,14 @@ class SliceRecipe(RowsRecipe, frozen=True):
     role: Literal["test"] | None = None
     overlap: Literal["refuse", "drop", "allow"] = "refuse"  # for rows that are also in a model's training slices
 
+    @property
+    def probes(self) -> RowsRecipe | None:
+        return RowsRecipe(self.cross) if isinstance(self.cross, str) else self.cross
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.probes and (both := set(self.by_columns) & set(self.probes.by_columns)):
+            raise ValueError(f"`by` names `{min(both)}` for both the contexts and the probes. Keep one of the two")
         if not self.task and not self.source:
             raise ValueError("Missing key `source`")
         if not self.task and isinstance(self.shots, int):
@@ -166,10 +172,15 @@ class SliceRecipe(RowsRecipe, frozen=True):
 
 def with_column_keys(recipe: SliceRecipe, keys: Iterable[str]) -> SliceRecipe:
     """Each of these keys that the recipe leaves out names the column of its own name, among the probes if any."""
-    rows = RowsRecipe(recipe.cross) if isinstance(recipe.cross, str) else recipe.cross or recipe
+    rows = recipe.probes or recipe
     if recipe.task or not (unset := {key: key for key in keys if getattr(rows, key) is None}):
         return recipe
     return replace(recipe, cross=replace(rows, **unset)) if recipe.cross else replace(recipe, **unset)
+
+
+def is_inline_template(setting: object) -> bool:
+    """As opposed to the name of a file that holds one."""
+    return isinstance(setting, str) and ("{{" in setting or "{%" in setting)
 
 
 def refuse_keys(recipe: RowsRecipe, keys: Iterable[str], kind: str) -> None:

@@ -1,4 +1,4 @@
-"""Which rows a slice takes (`split`, `sample` and `first`), and how `cross` pairs them with probes.
+"""Which rows a slice takes (`split`, `sample` and `first`).
 
 Every choice is a hash, so it is the same in any version of Python, on any machine.
 """
@@ -9,9 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from artifactstore.slices.messages import conversation
 from artifactstore.slices.recipe import RowsRecipe
 from artifactstore.slices.split import SourceRow, take_part, uniform
 from artifactstore.slices.stored import rows_in, write_rows
@@ -74,51 +72,3 @@ def _sample(rows: Iterable[Row], recipe: RowsRecipe, left_out: Counter[str], spo
         left_out["not in the sample"] += seen - len(lowest)
     chosen = {line for _, line in lowest}
     return (row for line, row in enumerate(rows_in(spool)) if line in chosen)
-
-
-def cross(contexts: Iterable[Row], probes: Iterable[Row], work: Path) -> Iterator[Row]:
-    """Every context followed by every probe, grouped by context. Nothing is put between the two."""
-    spool = work / "probes.jsonl"
-    write_rows(spool, probes)
-    for context in contexts:
-        # Escaped, so that no two pairs of ids give the same id.
-        prefix = context.id.replace("\\", "\\\\").replace("/", "\\/")
-        for probe in rows_in(spool):
-            fields: dict[str, Any] = _crossed(context, probe) | {
-                "columns": context.columns | probe.columns,
-                "by": context.by | probe.by,
-            }
-            yield Row(f"{prefix}/{probe.id}", context.group or context.id, **fields)
-
-
-def _crossed(context: Row, probe: Row) -> dict[str, Any]:
-    return _joined(context, probe) | {"choices": probe.choices, "gold": probe.gold}
-
-
-def _joined(context: Row, probe: Row) -> dict[str, Any]:
-    if context.completion is not None or context.gold is not None:
-        raise BadInputError(
-            "With `cross`, the rows of `source` are contexts, and a context cannot have a completion or `gold`",
-            hint="Put the contexts in `source` and the probes in `cross`.",
-        )
-    if context.tokens is not None and probe.tokens is not None:
-        start = len(context.tokens) + (probe.answer_start or 0)
-        shift = len(context.tokens)
-        targets = probe.targets and tuple((first + shift, end + shift) for first, end in probe.targets)
-        return {"tokens": context.tokens + probe.tokens, "answer_start": start, "targets": targets}
-    if probe.targets is not None or any(row.tokens is not None or row.moves is not None for row in (context, probe)):
-        raise BadInputError(
-            "`cross` cannot join these kinds of rows",
-            hint="Cross text or chat with text or chat, or tokens with tokens.",
-        )
-    before = context.text or context.prompt or ""
-    if context.messages is not None or probe.messages is not None:
-        turns = conversation(None, probe.messages, probe.text, probe.prompt, probe.completion)
-        return {
-            "messages": conversation(before, context.messages) + turns,
-            "tools": (*(context.tools or ()), *(probe.tools or ())) or None,
-            "chat_template_kwargs": (context.chat_template_kwargs or {}) | (probe.chat_template_kwargs or {}) or None,
-        }
-    if probe.prompt is not None:
-        return {"prompt": before + probe.prompt, "completion": probe.completion}
-    return {"prompt": before, "completion": probe.text}

@@ -4,7 +4,7 @@ Every row gets the source's first n that differ, so that the engine reads them o
 gets the next one in its place. They are stored beside the prompt, since they are no part of what the row says.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,7 @@ from artifactstore.slices.columns import CONTENT
 from artifactstore.slices.messages import conversation
 from artifactstore.slices.recipe import QUESTION_KEYS, RowsRecipe, Shots
 from artifactstore.slices.stored import content_key, unanswered
-from artifactstore.slices.texts import answered, choice_text
+from artifactstore.slices.texts import SYSTEM_ROLES, answered, choice_text
 from artifactstore.text import count
 from manifests.errors import BadInputError
 from manifests.rows import Choice, Row
@@ -50,27 +50,38 @@ class _Question(NamedTuple):
         return self.prompt == other.prompt and (self.choices == other.choices or not (self.choices and other.choices))
 
 
-def with_shots(rows: Iterable[Row], examples: Iterable[Row], shots: Shots, *, same_source: bool) -> Iterator[Row]:
-    pool: dict[_Question, Row] = {}
-    for example in examples:
-        pool.setdefault(_Question.of(example), _with_its_answer(example, shots))
-        if len(pool) > shots.n:
-            break
+class Examples:
+    """The source's first n distinct rows, and one to spare."""
 
-    @cache
-    def written(questions: tuple[_Question, ...], is_chat: bool) -> Choice:
-        return (_as_turns if is_chat else _as_text)([pool[each] for each in questions], shots)
+    def __init__(self, rows: Iterable[Row], shots: Shots, *, same_source: bool) -> None:
+        self._shots, self._same_source = shots, same_source
+        self._pool: dict[_Question, Row] = {}
+        self._written = cache(self._write)
+        for row in rows:
+            self._pool.setdefault(_Question.of(row), _with_its_answer(row, shots))
+            if len(self._pool) > shots.n:
+                break
 
-    for row in rows:
+    def before(self, row: Row, probe: Row | None = None) -> Row:
+        """The row with its shots. A crossed row must not be shown the answer to its `probe` either."""
         _require_prompt(row, "row")
-        own = _Question.of(row)
-        others = [each for each in pool if not (each.is_like(own) or (same_source and pool[each].id == row.id))]
+        shots, asked = self._shots, probe or row
+        own = {_Question.of(each) for each in (row, probe) if each}
+        others = [
+            question
+            for question, example in self._pool.items()
+            if not (any(map(question.is_like, own)) or (self._same_source and example.id == asked.id))
+        ]
         if len(others) < shots.n:
-            found = count(len(others), "distinct row") + f" besides row {row.id} itself" * (len(others) < len(pool))
+            itself = f" besides row {asked.id} itself" if len(others) < len(self._pool) else ""
             raise BadInputError(
-                f"`shots` asks for {shots.n:,}, and {shots.source} has {found}", hint="Lower `n`, or give more rows."
+                f"`shots` asks for {shots.n:,}, and {shots.source} has {count(len(others), 'distinct row')}{itself}",
+                hint="Lower `n`, or give more rows.",
             )
-        yield replace(row, shots=written(tuple(others[: shots.n]), row.messages is not None))
+        return replace(row, shots=self._written(tuple(others[: shots.n]), row.messages is not None))
+
+    def _write(self, questions: tuple[_Question, ...], is_chat: bool) -> Choice:
+        return (_as_turns if is_chat else _as_text)([self._pool[each] for each in questions], self._shots)
 
 
 def _require_prompt(row: Row, what: str) -> None:
@@ -83,6 +94,11 @@ def _require_prompt(row: Row, what: str) -> None:
 
 def _with_its_answer(example: Row, shots: Shots) -> Row:
     _require_prompt(example, f"in {shots.source}, row")
+    if not (example.messages or example.choices or (example.prompt or "").strip()):
+        raise BadInputError(
+            f"Row {example.id} of {shots.source} has an empty prompt, so it cannot be a shot",
+            hint="Write the question, or leave the row out.",
+        )
     if unanswered(example) != example and example.completion != "":
         return example
     if example.gold is None:
@@ -107,7 +123,7 @@ def _as_turns(examples: Sequence[Row], shots: Shots) -> tuple[dict[str, Any], ..
 
 
 def _is_system(turn: dict[str, Any]) -> bool:
-    return turn["role"] in ("system", "developer")
+    return turn["role"] in SYSTEM_ROLES
 
 
 def as_read(row: Row) -> Row:

@@ -23,6 +23,7 @@ from artifactstore.slices.preview import shown, with_gold
 from artifactstore.slices.shots import as_read
 from artifactstore.slices.stored import collector_paused, read_batches, read_rows
 from artifactstore.slices.text_tokens import AroundText, TextEncoder
+from artifactstore.slices.texts import SYSTEM_ROLES
 from artifactstore.sources import add
 from artifactstore.store.blobs import materialised
 from artifactstore.store.refs import resolve
@@ -37,7 +38,6 @@ from manifests.samples import Answer, origin_of
 from manifests.spec import Slice, Task, Tokens
 
 _OF_ANOTHER = "from another model's samples"
-_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass
@@ -109,7 +109,7 @@ class SliceInputs:
             self._prompted.add(model.name)
         if not (model.weights.system and first_roles):
             return encoder
-        if replaced := sum(first_roles[role] for role in _SYSTEM_ROLES):
+        if replaced := sum(first_roles[role] for role in SYSTEM_ROLES):
             rows = f"{count(replaced, 'row')} of {slice_name}"
             self.caveats.append(f"In {rows}, the system prompt of {model.name} takes the place of the row's own.")
         return _WithSystem(encoder, model.weights.system)
@@ -240,7 +240,7 @@ class _WithSystem:
         if not row.messages:
             return row
         role = row.messages[0]["role"]
-        role, turns = (role, row.messages[1:]) if role in _SYSTEM_ROLES else ("system", row.messages)
+        role, turns = (role, row.messages[1:]) if role in SYSTEM_ROLES else ("system", row.messages)
         return replace(row, messages=({"role": role, "content": self.system}, *turns))
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from manifests.rows import Choice, Row
 
 PREFERENCES = ("chosen", "rejected")
+SYSTEM_ROLES = ("system", "developer")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes these for one field
 
 

@@ -20,6 +20,11 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     return name if name in alike else alike[0] if len(alike) == 1 else None
 
 
+def value_in(values: Mapping[str, Any], name: str) -> Any:
+    """None if the row has no such column."""
+    return values[name] if name in values else values.get(find_column(name, values) or name)
+
+
 def folded(name: str) -> str:
     return name.strip().casefold()
 
@@ -60,8 +65,8 @@ class Where:
         self.tests = {column: _test(column, wanted) for column, wanted in conditions.items()}
 
     def __call__(self, values: Mapping[str, Any]) -> bool:
-        for column, test in self.tests.items():
-            if not test(values.get(column if column in values else find_column(column, values) or column)):
+        for column, test in self.tests.items():  # noqa: SIM110, since a generator for each row is slower
+            if not test(value_in(values, column)):
                 return False
         return True
 

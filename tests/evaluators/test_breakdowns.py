@@ -118,6 +118,14 @@ def test_every_format_and_a_stored_slice_give_the_same_values(store):
     assert all([row.by for row in each] == [row.by for row in found[0]] for each in found)
 
 
+def test_one_value_in_two_spellings_is_one_value(store):
+    Path("rows.csv").write_text("text,kind\na,2019\nb,2019.0\nc,caf\u00e9\nd,cafe\u0301\ne,3.10\n", "utf-8")
+
+    values = [row.by["kind"] for row in slice_rows(store, "rows.csv", by="kind")]
+
+    assert values == ["2019", "2019", "caf\u00e9", "caf\u00e9", "3.10"]
+
+
 def test_a_missing_column_and_one_of_ids_are_refused(store):
     source = write_jsonl("rows.jsonl", [{"text": "a", "subject": n} for n in range(1001)])
 

@@ -154,6 +154,25 @@ def test_a_saved_recipe_gives_the_same_spec_from_wherever_it_lies(lab, file, mon
     assert (spec.spec.limits.budget, spec.spec.slices[0].rows) == (300, 2)
 
 
+def test_a_saved_recipe_names_rows_that_were_in_memory_and_gives_the_same_spec(lab):
+    rows = [{"tokens": [1, 2, n], "odd": n % 2} for n in range(6)]
+    options = {"data": rows, "where": {"odd": 1}, "overlap": "drop", "set": {"baseline.trained_on": rows[:2]}}
+
+    spec = spec_of(lab, "baseline", save="saved.toml", **options)
+
+    lab.store.gc()
+    assert lab.store.prepare("saved.toml").document.digest == spec.digest == spec_of(lab, "baseline", **options).digest
+    assert spec.spec.slices[0].left_out == {"also in the training data": 1, "not matching `where`": 3}
+
+
+@pytest.mark.parametrize("keys", [{"tokens": "idz"}, {"by": "idz"}, {"cross": {"source": "rows.jsonl", "text": "idz"}}])
+def test_a_wrong_column_is_refused_before_any_model_is_stored(lab, keys):
+    with pytest.raises(BadInputError, match="no column `idz`"):
+        spec_of(lab, "baseline", "candidate", **keys)
+
+    assert lab.store.ls() == []
+
+
 @given(
     st.recursive(
         st.text() | st.integers(-9, 9) | st.booleans(), lambda of: st.lists(of) | st.dictionaries(st.text(), of)
@@ -238,6 +257,7 @@ def test_the_columns_choose_the_evaluator(lab, monkeypatch, row, keys, evaluator
 
     for data in (write_jsonl("data.jsonl", [row]), pa.Table.from_pylist([row])):
         assert recipe_of(lab, monkeypatch, "baseline", data=data, **keys)["evaluator"] == evaluator
+    assert recipe_of(lab, monkeypatch, "baseline", cross={"source": "data.jsonl"} | keys)["evaluator"] == evaluator
 
 
 @pytest.mark.parametrize(
@@ -258,8 +278,8 @@ def test_the_columns_choose_the_evaluator(lab, monkeypatch, row, keys, evaluator
         (["candidate", *TOY, "--gate", "max_delta_scor=0"], "--gate max_delta_scor:", "`max_delta_score`"),
         (["candidate", *TOY, "--gate", "row.max_delta_score=0"], "--gate row:", "`rows`"),
         ([*TOY, "--gate", "rows=1", "--gate", "rows.max_score=1"], "`rows`", "SLICE.RULE"),
-        ([*TOY, "--gate", "max_score=low"], 'max_score is "low"', "a number"),
-        ([*TOY, "--task", "arc_easy"], "different evaluators", "--data or --task"),
+        ([*TOY, "--gate", "max_score=low"], "--gate max_score: expected a number, got 'low'", "such as 0.5"),
+        ([*TOY, "--task", "arc_easy"], "one evaluator", "once with only --data and once with only --task"),
         (["--task", "arc_easy", "--evaluator", "toy"], "a task of lm-eval", "with --evaluator lm-eval"),
         (["--task", "arc_easy=candidate"], "needs the `lm-eval` extra", 'pip install ".[lm-eval]"'),
         ([*TOY, "--title", "\udcff"], "non-UTF-8", "text in UTF-8"),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from artifactstore.slices import build
+from artifactstore.slices import source_rows
 from manifests.errors import IntegrityError
 from manifests.rows import Row
 from tests.support.cli import artstore
@@ -172,7 +172,7 @@ def test_a_damaged_stored_source_is_not_read(store, numbers, stored_as):
 
 def test_a_stored_source_that_changes_while_it_is_read_gives_no_slice(store, numbers, monkeypatch):
     artifact = store.add(numbers)
-    damage_before(monkeypatch, build, "reader_for", blob_path(store, artifact.manifest.files[0].digest))
+    damage_before(monkeypatch, source_rows, "reader_for", blob_path(store, artifact.manifest.files[0].digest))
 
     with pytest.raises(IntegrityError):
         make_slice(store, artifact.digest)

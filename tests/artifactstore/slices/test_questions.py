@@ -192,6 +192,9 @@ def test_a_pair_is_never_scored_without_the_question_beside_it(store):
     parted = write_jsonl("c.jsonl", [{"chosen": WHOLE["chosen"], "rejected": [user("Bye"), assistant("Bye")]}])
 
     assert 'prompt = "question"' in refusal(store, file, choices="choices")
+    pair = {"chosen": "Blue.", "rejected": "Green."}
+    gaps = write_jsonl("g.jsonl", [pair | {"prompt": "The sky?"}, pair])
+    assert "line 2: this row's prompt is empty" in refusal(store, gaps, choices="choices")
     assert "part at turn 1" in refusal(store, parted, choices="choices")
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from manifests.errors import BadInputError
 from tests.support.slices import make_slice, refusal, slice_rows, write_jsonl
 from tests.support.tiny_models import tiny_tokenizer
 
@@ -46,6 +47,28 @@ def test_shots_stand_before_a_context_and_are_read_as_its_probes_are(read):
     assert first == "0 + 1? 1\n\nAdd. 1 + 1?[ 2][ none]"
 
 
+def test_a_probe_is_not_its_own_shot_and_a_stored_one_keeps_its_shots(store, read):
+    keys, shots = {"prompt": "q", "choices": "choices"}, {"source": "test.jsonl", "n": 1}
+    contexts = write_jsonl("contexts.jsonl", [{"text": "Add. "}])
+    stored = make_slice(store, "test.jsonl", **keys, shots=shots).artifact
+
+    texts = read(contexts, cross={"source": "test.jsonl"} | keys, shots=shots)
+
+    assert texts == ["3 + 1? 4\n\nAdd. 1 + 1?[ 2][ none]", "1 + 1? 2\n\nAdd. 3 + 1?[ 4][ none]"]
+    assert read(contexts, cross=stored) == texts
+
+
+def test_a_probe_with_an_answer_is_asked_and_brings_its_own_breakdown(store, read):
+    probes = {"source": "test.jsonl", "text": "q", "gold": "a", "by": "a"}
+    contexts = write_jsonl("contexts.jsonl", [{"text": "Add. ", "a": "x", "tone": "curt"}])
+
+    row, _ = slice_rows(store, contexts, cross=probes, by="tone")
+
+    assert (row.prompt, row.completion, row.gold, row.by) == ("Add. 1 + 1?", None, "2", {"tone": "curt", "a": "2"})
+    with pytest.raises(BadInputError, match="both the contexts and the probes"):
+        store.slice(contexts, cross=probes, by="a")
+
+
 def test_a_shot_is_answered_by_its_completion_or_else_its_gold(read):
     shots = {"source": "dev.jsonl", "n": 1, "separator": "\n"}
 
@@ -84,3 +107,9 @@ def test_shots_may_be_the_training_data_and_hide_no_overlap(store, read):
 )
 def test_shots_that_cannot_be_given_are_refused(store, read, keys, n, message):
     assert message in refusal(store, "test.jsonl", **keys, shots={"source": "dev.jsonl", "n": n})
+
+
+def test_a_shot_without_its_question_is_refused(store, read):
+    shots = {"source": write_jsonl("gaps.jsonl", [SUMS[0], SUMS[2] | {"q": None}]), "n": 2}
+
+    assert "Row 1 of gaps.jsonl has an empty prompt" in refusal(store, "test.jsonl", prompt="q", gold="a", shots=shots)
