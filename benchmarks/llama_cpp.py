@@ -17,10 +17,10 @@ def smol_as_gguf(file: Path) -> Path:
     return save_gguf(file, downloaded(SMOL), split_by="smollm")
 
 
-def perplexity(model: Path, *options: object) -> Timing:
-    return timed("llama-perplexity", "-m", model, "-c", WINDOW, "-t", THREADS, *options)
+def perplexity(model: Path, *options: object, window: int = WINDOW) -> Timing:
+    return timed("llama-perplexity", "-m", model, "-c", window, "-t", THREADS, *options)
 
 
 def as_it_scores(windows: list[list[int]]) -> Rows:
     """It scores what follows the middle token of each window."""
-    return [{"tokens": window, "answer_start": WINDOW // 2 + 1} for window in windows]
+    return [{"tokens": window, "answer_start": len(window) // 2 + 1} for window in windows]

@@ -1,7 +1,9 @@
 """SmolLM2-135M in Q4_0 against its original, beside `llama-perplexity --kl-divergence` on the very same tokens.
 
-llama.cpp reads the Q4_0 file twice: with its own kernels, which also quantise activations, and with the weights
-dequantised to float32, which is what artstore measures. llama.cpp's programs must be on the path.
+llama.cpp reads the weights dequantised to float32, which is what artstore measures, on 4 windows of 512 tokens of
+WikiText-2. It then reads the Q4_0 file with its own kernels, which also quantise activations, on 2 windows of 128:
+built without AVX, as on conda-forge, they read only a few tokens a second. Our time is for all six windows, and its
+time for the long ones. Its programs must be on the path.
 """
 
 import json
@@ -12,12 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import llama_cpp
-from benchmarks.harness import Line, Timing, data_file, timed
-from benchmarks.llama_cpp import WINDOW
-from benchmarks.scoring import evaluate
+from benchmarks.harness import ARTSTORE, Line, Timing, data_file, timed
 from benchmarks.scoring_inputs import SMOL, downloaded
 
-WINDOWS = 8
+SLICES = {"long": (512, 4), "short": (128, 2)}  # the tokens in a window, and the windows
 IN_FLOAT32 = ("-fa", "off", *llama_cpp.FLOAT32_CACHE)
 BY_ITS_KERNELS = ("-ub", 16)  # a build with BLAS dequantises the weights for a batch of 32 tokens or more
 
@@ -37,32 +37,40 @@ WITH_ITS_KERNELS = 0.1  # how far the mean KL may differ where llama.cpp quantis
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
-    original, windows = downloaded(SMOL), WINDOWS * scale
     whole, quantised, dequantised = (work / f"{name}.gguf" for name in ("F32", "Q4_0", "Q4_0-F32"))
     llama_cpp.smol_as_gguf(whole)
     timed("llama-quantize", whole, quantised, "Q4_0")
     timed("llama-quantize", "--allow-requantize", quantised, dequantised, "F32")
     text = data_file("text/wikitext2_raw_test_hfjoin.txt")
-    base = _perplexity(whole, work, "-f", text, "--chunks", windows, *IN_FLOAT32)
-    in_float32 = _perplexity(dequantised, work, "--kl-divergence", *IN_FLOAT32)
-    as_served = _perplexity(quantised, work, "--kl-divergence", *BY_ITS_KERNELS)
+    base, _ = (
+        _perplexity(whole, work / name, "-f", text, "--chunks", windows * scale, *IN_FLOAT32)
+        for name, (_, windows) in SLICES.items()
+    )
+    in_float32 = _perplexity(dequantised, work / "long", "--kl-divergence", *IN_FLOAT32)
+    as_served = _figures(_perplexity(quantised, work / "short", "--kl-divergence", *BY_ITS_KERNELS))
 
-    timing = _drift(work, original, quantised, windows)
-    ours, theirs = json.loads(timing.stdout)["cells"][0]["metrics"], _figures(as_served)
-    weights_only = _figures(in_float32)
+    timing, weights_only = _drift(work, quantised, scale), _figures(in_float32)
+    ours = {cell["slice"]: cell["metrics"] for cell in json.loads(timing.stdout)["cells"]}
     for name, (_, _, tolerance) in FIGURES.items():
-        np.testing.assert_allclose(ours[name], weights_only[name], rtol=tolerance, err_msg=name)
-    np.testing.assert_allclose(ours["forward_kl"], theirs["forward_kl"], rtol=WITH_ITS_KERNELS)
+        np.testing.assert_allclose(ours["long"][name], weights_only[name], rtol=tolerance, err_msg=name)
+    np.testing.assert_allclose(ours["short"]["forward_kl"], as_served["forward_kl"], rtol=WITH_ITS_KERNELS)
 
     both = Timing(base.seconds + in_float32.seconds, max(base.peak_bytes or 0, in_float32.peak_bytes or 0))
-    yield Line(f"`prepare` to `result`, Q4_0, {ours['targets']:,} targets", timing, "`llama-perplexity`, float32", both)
-    for name in FIGURES:
-        peer = f"{theirs[name]:.5g}, and {weights_only[name]:.5g} in float32"
-        yield Line(f"`{name}`: {ours[name]:.5g}", None, f"llama.cpp: {peer}")
+    yield Line("`compare --evaluator drift`, Q4_0", timing, "`llama-perplexity`, float32", both)
+    yield from (_line(name, ours["long"], weights_only, "in float32") for name in FIGURES)
+    yield _line("forward_kl", ours["short"], as_served, "with its own kernels")
 
 
-def _perplexity(model: Path, work: Path, *options: object) -> Timing:
-    return llama_cpp.perplexity(model, "--kl-divergence-base", work / "logits", "-b", WINDOW, *options)
+def _line(name: str, ours: dict[str, float], theirs: dict[str, float], how: str) -> Line:
+    return Line(
+        f"`{name}`, {ours['targets']:,} targets: {ours[name]:.5g}", None, f"llama.cpp {how}: {theirs[name]:.5g}"
+    )
+
+
+def _perplexity(model: Path, logits: Path, *options: object) -> Timing:
+    """`logits` is named after its slice. The original's pass writes it, and the others read it."""
+    window, _ = SLICES[logits.name]
+    return llama_cpp.perplexity(model, "--kl-divergence-base", logits, "-b", window, *options, window=window)
 
 
 def _figures(done: Timing) -> dict[str, float]:
@@ -72,11 +80,13 @@ def _figures(done: Timing) -> dict[str, float]:
     return {name: float(match[1]) * FIGURES[name][1] for name, match in found.items() if match}
 
 
-def _drift(work: Path, original: Path, quantised: Path, windows: int) -> Timing:
+def _drift(work: Path, quantised: Path, scale: int) -> Timing:
     """llama.cpp saves its tokens after 20 bytes."""
-    tokens = np.fromfile(work / "logits", np.int32, windows * WINDOW, offset=20).reshape(windows, WINDOW)
-    rows = llama_cpp.as_it_scores(tokens.tolist())
-    (work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    models = f"baseline = {json.dumps(str(original))}\nq4 = {json.dumps(quantised.name)}"
-    (work / "artstore.toml").write_text(f'evaluator = "drift"\n[models]\n{models}\n[slices.s]\nsource = "rows.jsonl"\n')
-    return evaluate(work)
+    data = []
+    for name, (window, windows) in SLICES.items():
+        tokens = np.fromfile(work / name, np.int32, scale * windows * window, offset=20).reshape(-1, window)
+        rows = llama_cpp.as_it_scores(tokens.tolist())
+        (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        data += ["--data", f"{name}.jsonl"]
+    options = ("--evaluator", "drift", "--store", "store", "--yes", "--json")
+    return timed(ARTSTORE, "compare", downloaded(SMOL), quantised, *data, *options, cwd=work)

@@ -64,6 +64,7 @@ def prepared(store, model, **params):
         (compressed("W8A8", ignore=()), "compressed-tensors W8A8", ALONE),
         (scheme(weights=FP8, input_activations=FP8 | {"dynamic": True}), "compressed-tensors FP8 W8A8", ALONE),
         (nf4, "bitsandbytes NF4", FAST),
+        (partial(save_bitsandbytes, load_in_4bit=True), "bitsandbytes FP4", FAST),
         (int8, "bitsandbytes int8", ALONE),
     ],
 )
