@@ -1,7 +1,7 @@
 """A GGUF model in transformers' terms: the configuration that llama.cpp would run it with, and its tensors' names.
 
-transformers' own reader passes over the settings and tensors that it does not know, such as Llama 3's scaling of
-positions, and so would score another model. Here each one is understood, or the file is refused.
+transformers' own reader passes over the settings and tensors that it does not know, such as Llama 3's RoPE scaling,
+and so would score another model. Here each one is understood, or the file is refused.
 """
 
 import math
@@ -151,7 +151,7 @@ def _decoder(settings: _Settings, model_type: str, name: str) -> Config:
     width, heads = settings.number("embedding_length"), settings.number("attention.head_count")
     head_width = settings.number("attention.key_length", width // heads)
     if settings.number("rope.dimension_count", head_width) != head_width:
-        raise _unsupported("turns only a part of each head by its position")
+        raise _unsupported("applies RoPE to only a part of each head")
     return {
         "model_type": model_type,
         "architectures": [f"{name}ForCausalLM"],
@@ -176,7 +176,7 @@ def _rope(settings: _Settings) -> Config:
     if kind == "yarn":
         rope["original_max_position_embeddings"] = settings.number("rope.scaling.original_context_length")
     elif kind != "linear":
-        raise _unsupported(f"scales positions by `{kind}`")
+        raise _unsupported(f"scales RoPE by `{kind}`")
     return rope | {"rope_type": kind, "factor": factor}
 
 
@@ -198,7 +198,7 @@ def _llama_3_rope(rope: Config, head_width: int, factors: Tensor) -> Config:
         pairs = zip(found, kept, strict=True)
         if found[-1] >= 1 and all(abs(each * (share + (1 - share) / found[-1]) - 1) < 1e-4 for each, share in pairs):
             return rope | _LLAMA_3 | {"rope_type": "llama3", "factor": found[-1]}
-    raise _unsupported(f"scales positions by a {ROPE_FACTORS} that is not Llama 3's")
+    raise _unsupported(f"scales RoPE by a {ROPE_FACTORS} that is not Llama 3's")
 
 
 def _qwen3_moe(settings: _Settings) -> Config:

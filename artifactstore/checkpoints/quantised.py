@@ -26,7 +26,6 @@ _LONGEST_SHAPE = 4096  # bytes
 class Rounding(msgspec.Struct, frozen=True):
     num_bits: int = 8
     type: str = "int"
-    symmetric: bool = True
 
 
 class Group(msgspec.Struct, frozen=True):

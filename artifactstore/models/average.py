@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from artifactstore.checkpoints.files import CONFIG, INDEX, SAFETENSORS, WEIGHTS
 from artifactstore.checkpoints.safetensors import Planned, Tensor, write_tensors
-from artifactstore.models.standard import Extras, Standard, Standardiser, find_checkpoint, json_entry
+from artifactstore.models.standard import Overrides, Standard, Standardiser, find_checkpoint, json_entry
 from artifactstore.progress import track
 from artifactstore.sources import compose
 from artifactstore.store import names
@@ -76,7 +76,7 @@ def _checkpoints(store: Volume, refs: Sequence[str], artifacts: Sequence[Artifac
                 hint="Merge each adapter into its base, and average the merged checkpoints.",
             )
     originals = [find_checkpoint(store, f"store:{ref}", Path()) for ref in refs]
-    checkpoints = [standardiser.checkpoint(original, Extras(as_saved=True)) for original in originals]
+    checkpoints = [standardiser.checkpoint(original, Overrides(as_saved=True)) for original in originals]
     for ref, checkpoint in zip(refs, checkpoints, strict=True):
         if scheme := checkpoint.facts.get("quantisation"):
             raise BadInputError(

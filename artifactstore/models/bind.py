@@ -19,7 +19,7 @@ from artifactstore.models.lineage import Ancestry
 from artifactstore.models.recipe import Expect, ModelRecipe, expand
 from artifactstore.models.settings import require_effect
 from artifactstore.models.standard import (
-    Extras,
+    Overrides,
     Standard,
     Standardiser,
     find_adapter,
@@ -178,7 +178,7 @@ class _Binder:
         if key not in self._bases:
             loader = read_loader(recipe.loader, self._folder) if recipe.loader else None
             original = find_checkpoint(self._store, source, self._folder, as_base=recipe.source is None)
-            checkpoint = self._standardiser.checkpoint(original, self._extras(recipe, original))
+            checkpoint = self._standardiser.checkpoint(original, self._overrides(recipe, original))
             if checkpoint.quantiser:
                 checkpoint.quantiser.require_library()
                 self.libraries.update(checkpoint.quantiser.libraries)
@@ -191,11 +191,11 @@ class _Binder:
             self._bases[key] = _Base(checkpoint, loader, shapes, remarks)
         return self._bases[key]
 
-    def _extras(self, recipe: ModelRecipe, original: Artifact) -> Extras:
+    def _overrides(self, recipe: ModelRecipe, original: Artifact) -> Overrides:
         config = recipe.config or {}
         if isinstance(config, str):
             config = find_config(self._store, self._source_of(config), self._folder)
-        return Extras(config, self._tokenizers.of(recipe, original), as_saved=recipe.loader is not None)
+        return Overrides(config, self._tokenizers.of(recipe, original), as_saved=recipe.loader is not None)
 
     def _source_of(self, name_or_source: str) -> str:
         named = self._recipes.get(name_or_source)

@@ -134,8 +134,8 @@ class Standard:
 
 
 @dataclass(frozen=True)
-class Extras:
-    """What a recipe adds to a checkpoint's own files."""
+class Overrides:
+    """What a recipe puts in place of a checkpoint's own files."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: Sequence[Entry] = ()
@@ -158,35 +158,37 @@ class Standardiser:
     def __init__(self, store: Volume) -> None:
         self._store = store
 
-    def checkpoint(self, original: Artifact, extras: Extras) -> Standard:
+    def checkpoint(self, original: Artifact, overrides: Overrides) -> Standard:
         files = checked_files(self._store, original)
         entries = {entry.path: entry for entry in original.manifest.files}
         weights = whole_set(files, weight_candidates(files))
-        beside = list(extras.tokenizer or [entries[name] for name in tokenizer_files(entries)])
+        beside = list(overrides.tokenizer or [entries[name] for name in tokenizer_files(entries)])
         beside += [entry for name, entry in entries.items() if name == GENERATION_CONFIG]
         if weights[0].endswith(GGUF):
-            return self._gguf(original, files, weights[0], extras, beside)
+            return self._gguf(original, files, weights[0], overrides, beside)
 
-        config, tensors = read_json(files, CONFIG) | dict(extras.config), read_tensors(files, weights)
-        quantiser = None if extras.as_saved else quantiser_of(config, tensors)
-        if not quantiser and _needs_conversion(tensors, config, extras.as_saved):
-            conversion = self._converted(original, "checkpoint", weights, config, extras.as_saved)
+        config, tensors = read_json(files, CONFIG) | dict(overrides.config), read_tensors(files, weights)
+        quantiser = None if overrides.as_saved else quantiser_of(config, tensors)
+        if not quantiser and _needs_conversion(tensors, config, overrides.as_saved):
+            conversion = self._converted(original, "checkpoint", weights, config, overrides.as_saved)
             return self._stored(original, [*self._entries(conversion), *beside], conversion)
-        if not extras.as_saved:
+        if not overrides.as_saved:
             require_built_in(config)
         # transformers cannot read the byte order mark that some editors add, so such a file is written anew.
-        unchanged = CONFIG in files and not extras.config and read_bytes(files[CONFIG], 1) == b"{"
+        unchanged = CONFIG in files and not overrides.config and read_bytes(files[CONFIG], 1) == b"{"
         named = _under_standard_names([entries[name] for name in weights])
         with self._store.writing():
             settings = entries[CONFIG] if unchanged else json_entry(self._store, CONFIG, config)
             return self._stored(original, [*named, settings, *beside], quantiser=quantiser)
 
-    def _gguf(self, original: Artifact, files: Files, name: str, extras: Extras, beside: Sequence[Entry]) -> Standard:
+    def _gguf(
+        self, original: Artifact, files: Files, name: str, overrides: Overrides, beside: Sequence[Entry]
+    ) -> Standard:
         """The file as it is, with the configuration that it states. llama.cpp would read no config.json beside it."""
-        if extras.as_saved:
+        if overrides.as_saved:
             raise BadInputError("A GGUF file can neither have a `loader` nor be averaged", "Use what it was made from.")
         header = read_gguf(files[name], name)
-        config = config_of(header) | dict(extras.config)
+        config = config_of(header) | dict(overrides.config)
         with self._store.writing():
             entries = [replace(original.entry(name), path=GGUF_WEIGHTS), json_entry(self._store, CONFIG, config)]
             kind, facts = describe({name: files[name]})

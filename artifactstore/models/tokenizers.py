@@ -34,7 +34,7 @@ _NAME_IT = "Set its `tokenizer` to the model, folder or hf:// address that the f
 class TokenizerFinder:
     def __init__(self, store: Volume, recipes: Mapping[str, ModelRecipe], folder: Path) -> None:
         self._store, self._recipes, self._folder = store, recipes, folder
-        self._offers: dict[str, tuple[Entry, ...]] = {}  # by model
+        self._by_model: dict[str, tuple[Entry, ...]] = {}
 
     def of(self, recipe: ModelRecipe, checkpoint: Artifact) -> Sequence[Entry]:
         """Nothing, if it keeps its own."""
@@ -66,14 +66,14 @@ class TokenizerFinder:
         """Each once, and the baseline's first."""
         seen: set[tuple[Entry, ...]] = {()}
         for name in sorted(self._recipes, key=lambda name: name.lower() != "baseline"):
-            if name not in self._offers:
-                self._offers[name] = ()
+            if name not in self._by_model:
+                self._by_model[name] = ()
                 with suppress(BadInputError):  # it has none, or a fault that is reported under its own name
                     source = self._source_of(name)
-                    self._offers[name] = tuple(find_tokenizer(self._store, source, self._folder, [GENERATION_CONFIG]))
-            if self._offers[name] not in seen:
-                seen.add(self._offers[name])
-                yield self._offers[name]
+                    self._by_model[name] = tuple(find_tokenizer(self._store, source, self._folder, [GENERATION_CONFIG]))
+            if self._by_model[name] not in seen:
+                seen.add(self._by_model[name])
+                yield self._by_model[name]
 
     def _first_fit(self, header: Header, tokenizers: Iterable[Sequence[Entry]]) -> Sequence[Entry]:
         differences = []

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from artifactstore.checkpoints.files import CONFIG
-from artifactstore.models.standard import Extras, Standard, Standardiser, find_adapter
+from artifactstore.models.standard import Overrides, Standard, Standardiser, find_adapter
 from artifactstore.recipes.prepare import is_slice_name
 from artifactstore.slices.build import bind_slice
 from artifactstore.slices.origin import names_other_files, recipe_again
@@ -130,7 +130,7 @@ def _weights_are_here(store: Volume, artifact: Artifact, model: Model) -> bool:
 def _standard_form(store: Volume, artifact: Artifact, model: Model, *, is_adapter: bool) -> Standard:
     if is_adapter:
         return Standardiser(store).adapter(find_adapter(store, artifact.digest, store.root))
-    return Standardiser(store).checkpoint(artifact, Extras(as_saved=model.weights.loader is not None))
+    return Standardiser(store).checkpoint(artifact, Overrides(as_saved=model.weights.loader is not None))
 
 
 def _libraries_to_load(store: Volume, digest: Digest, model: Model) -> Sequence[str]:

@@ -55,7 +55,7 @@ class GgufTensor:
     def _as_trained(self, values: Tensor) -> Tensor:
         """Undoes what llama.cpp's converter does."""
         if self.architecture == "llama" and _ROTATED.search(self.name):
-            # It puts side by side the two numbers that turn together, which transformers keeps half a head apart.
+            # It interleaves the pairs that RoPE rotates, which transformers keeps half a head apart.
             return torch.unflatten(values, 0, (-1, self.head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
         if self.architecture.startswith("gemma") and self.name.endswith("norm.weight"):
             return values - 1

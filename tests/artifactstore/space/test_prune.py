@@ -8,7 +8,7 @@ from safetensors.numpy import load, save
 
 from artifactstore import Store
 from artifactstore.cli import upkeep
-from artifactstore.models.standard import Extras, Standardiser
+from artifactstore.models.standard import Overrides, Standardiser
 from artifactstore.space import pack as packing
 from artifactstore.space import prune as pruning
 from artifactstore.store.artifacts import artifact_folder
@@ -301,7 +301,7 @@ def add_converted(store, seed=0):
     tensors = load((write_checkpoint(Path(f"saved-{seed}"), seed) / WEIGHTS).read_bytes())
     wrapped = {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}
     original = add_files(store, CONFIG | {WEIGHTS: save(wrapped), "generation_config.json": b"{}"}, name="run")
-    return original, Standardiser(store._volume).checkpoint(original, Extras(as_saved=True)).artifact
+    return original, Standardiser(store._volume).checkpoint(original, Overrides(as_saved=True)).artifact
 
 
 def test_what_prepare_converted_goes_with_its_original_unless_it_has_a_name(store):
