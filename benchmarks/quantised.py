@@ -2,7 +2,7 @@
 
 llama.cpp reads the weights dequantised to float32, which is what artstore measures, on 4 windows of 512 tokens of
 WikiText-2. It then reads the Q4_0 file with its own kernels, which also quantise activations, on 2 windows of 128:
-built without AVX, as on conda-forge, they read only a few tokens a second. Our time is for all six windows, and its
+built without AVX, as on conda-forge, they read ten tokens a second on a core. Our time is for all six windows, and its
 time for the long ones. Its programs must be on the path.
 """
 
