@@ -336,3 +336,17 @@ def test_a_dict_gives_the_spec_of_the_same_recipe_in_a_file_and_leaves_that_file
         lab.store.approve("by-hand.spec.json")
     with pytest.raises(BadInputError, match=r"slices\.rows\.frist: unknown key"):
         lab.store.prepare({"evaluator": "toy", "slices": {"rows": {"source": Path("rows.jsonl"), "frist": 1}}})
+
+
+def test_a_repeat_whose_spec_was_removed_is_planned_again(lab):
+    def decline(review):
+        shown.append(review.document.digest)
+        raise DeclinedError
+
+    shown = []
+    for _ in range(2):
+        with pytest.raises(DeclinedError):
+            lab.store.compare("baseline", "candidate", data="rows.jsonl", evaluator="toy", confirm=decline)
+        lab.store.rm(shown[-1])
+
+    assert shown[0] == shown[1]

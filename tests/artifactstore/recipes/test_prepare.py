@@ -87,6 +87,8 @@ def test_deep_nesting_in_any_file_is_bad_input(lab, depth):
         ("[gate]\nmax_delta_scor = 0", "line 8: gate.max_delta_scor", "`max_delta_score`"),
         ("frist = 2", "line 7: slices.rows.frist", "`first`"),
         ("expect = { row = 4 }", "line 7: slices.rows.expect.row", "`rows`"),
+        ("expect = { targets = 7 }", "has 8 targets, and `expect` says 7", ""),
+        ('[models.half]\nsource = "baseline"\ndtype = "float16"', "`dtype` would have no effect", "Remove"),
         ("first = 1200", "asked for 1,200.* has 4", ""),
         ('[slices."../up"]\nsource = "rows.jsonl"', "cannot be a slice's name", "letters"),
         ("[limits", "not valid TOML.*line 7", ""),

@@ -10,7 +10,9 @@ import pytest
 
 from artifactstore import Store
 from artifactstore.remote import folder as back_end
+from artifactstore.remote.layout import artifact_folder
 from artifactstore.remote.plain import OWN
+from tests.support.midway import once_before
 from tests.support.stored import add_files, contents, exit_code, read_tree, start_child, write_tree
 
 
@@ -177,3 +179,30 @@ def test_what_goes_missing_during_a_check_exists_only_here(folder, store, model,
     monkeypatch.setattr(back_end.FolderRemote, "confirm", confirm_and_lose)
 
     assert not store.check_backup(folder.address)
+
+
+def test_a_file_is_flushed_before_it_gets_its_name(folder, store, model, monkeypatch):
+    flushed, named, rename = set(), [], os.rename
+
+    def checked_rename(source, target):
+        if str(target).startswith(folder.address):
+            named.append(os.stat(source).st_ino in flushed)
+        rename(source, target)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "rename", checked_rename)
+    store.back_up(folder.address)
+
+    assert named and all(named)
+
+
+def test_a_file_that_appears_during_a_push_is_not_replaced(folder, store, monkeypatch):
+    def rival():
+        path.parent.mkdir(parents=True)
+        path.write_bytes(b"theirs")
+
+    path = folder.folder / artifact_folder(add_files(store, {"weights": b"ours"}).digest) / "weights"
+    once_before(monkeypatch, back_end, "write_all", rival)
+
+    assert "holds other bytes" in folder.run("push", "--all", folder.address, code=3)
+    assert path.read_bytes() == b"theirs"

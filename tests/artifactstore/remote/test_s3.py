@@ -308,3 +308,14 @@ def test_a_recipe_reads_from_a_bucket_whose_name_stays_at_home(minio, lab, folde
 
     store.back_up(folder.address)
     assert not any(minio.name.encode() in data for data in folder.files().values())
+
+
+def test_a_file_that_appears_during_a_push_is_not_replaced_in_a_bucket(bucket, proxy_to, store):
+    path = f"{artifact_folder(add_files(store, {'weights': SMALL}).digest)}/weights"
+    proxy_to(bucket).on_request = lambda request: bucket.write(path, b"theirs") if carries_data(request) else None
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ArtstoreError, match="holds other bytes"):
+        patch.setattr("artifactstore.remote.s3.remote.WAITS_FOR_A_RIVAL", ())
+        store.back_up(bucket.address)
+
+    assert bucket.files()[path] == b"theirs"

@@ -5,16 +5,21 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
+from artifactstore import Store
 from artifactstore.approval.approvals import approved_spec
 from artifactstore.runs.devices import Device
 from artifactstore.runs.environment import join
 from artifactstore.runs.ledger import Budget, open_ledger
 from artifactstore.runs.messages import LaunchArgs
 from artifactstore.runs.supervisor import GuardianPool
+from artifactstore.store import records
 from manifests.errors import NotApprovedError
+from manifests.run import PinnedEnvironment
 from tests.support.cli import artstore, artstore_json
 from tests.support.keys import key_at
 from tests.support.lab import wait_for
@@ -44,6 +49,7 @@ def test_a_stubborn_tree_is_gone_at_the_deadline(lab):
     assert BUDGET - 0.5 < time.time() - began < BUDGET + 2
     assert "ran out" in command.communicate()[1]
     assert command.returncode == 124
+    assert [log.outcome for log in lab.store.logs("spec.json")] == ["deadline"]
 
 
 @pytest.mark.parametrize("victim", ["command", "guardian", "keeper", "command and guardian"])
@@ -177,15 +183,19 @@ def test_cancel_and_revoke_stop_a_running_spec(lab, stopper, code):
     assert len(lab.traced()) == 1
 
 
-@pytest.mark.parametrize(("stopper", "outcome"), [("cancel", "cancelled"), ("revoke", "revoked")])
-def test_a_guardian_obeys_even_while_its_supervisor_is_not_looking(lab, stopper, outcome):
+@pytest.mark.parametrize(
+    ("stop", "outcome"),
+    [(Store.cancel, "cancelled"), (Store.revoke, "revoked"), (partial(Store.approve, again=True), "revoked")],
+    ids=["cancel", "revoke", "approve again"],
+)
+def test_a_guardian_obeys_even_while_its_supervisor_is_not_looking(lab, stop, outcome):
     document = lab.approved(params={"trouble": "hang"})
     ledger, devices = join(approved_spec(lab.store._volume, document), [Device("cpu", "cpu", 2**30, {})])
     with GuardianPool(ledger, devices, ledger.approved.approval.approver, silence_limit=30) as pool:
         pool.start()
         wait_for(lab.traced)
 
-        getattr(lab.store, stopper)(document)
+        stop(lab.store, document)
 
         assert [guardian.outcome for guardian in pool.wait(lambda tokens: None, timeout=15)] == [outcome]
 
@@ -246,3 +256,29 @@ def test_status_stops_showing_a_worker_whose_machine_went_down(lab, monkeypatch)
     os.utime(lab.store._volume.path(ledger.attempts.file("0-a", "started.json")), (an_hour_ago, an_hour_ago))
 
     assert lab.store.status(document).state == "queued"
+
+
+def test_each_process_of_a_run_checks_its_runner_and_its_approval_for_itself(lab):
+    approved = approved_spec(lab.store._volume, document := lab.approved())
+    runner = approved.approval.approver.openssh
+    args = LaunchArgs(str(lab.store.root), document.digest, approved.approval.digest, runner, "0", "cpu", 0)
+    assert args.approved().approval == approved.approval
+
+    with pytest.raises(NotApprovedError, match="not a trusted runner"):
+        replace(args, runner=key_at("stranger").public.openssh).approved()
+    lab.store.approve(document, again=True)
+    with pytest.raises(NotApprovedError, match="was replaced"):
+        args.approved()
+
+
+def test_an_evaluator_whose_libraries_changed_since_its_worker_began_computes_nothing(lab):
+    approved = approved_spec(lab.store._volume, lab.approved())
+    records.create(approved.store, approved.paths.environment, PinnedEnvironment("cpu", {"python": "2.7"}))
+    devices = [Device("cpu", "cpu", 2**30, {})]
+
+    with GuardianPool(open_ledger(approved), devices, approved.approval.approver, silence_limit=30) as pool:
+        pool.start()
+        (guardian,) = pool.wait(lambda tokens: None, timeout=60)
+
+    assert not lab.traced()
+    assert "began in another environment" in guardian.aborted.message

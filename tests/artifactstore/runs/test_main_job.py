@@ -1,16 +1,20 @@
 """prepare, approve, eval: one result, made once and reused."""
 
+from manifests.spec import Cell
 import json
 import os
 import signal
 
 import pytest
 
+from artifactstore.approval.approvals import approved_spec
+from artifactstore.runs.seal import seal
 from artifactstore.store.refs import identify
 from manifests.errors import BadInputError
 from tests.support.cli import artstore, artstore_json
+from tests.support.keys import key_at
 from tests.support.lab import wait_for
-from tests.support.stored import blob_path
+from tests.support.stored import blob_path, read_tree
 from tests.support.toy_evaluator import weight_of
 
 
@@ -195,3 +199,19 @@ def test_folders_named_like_our_packages_are_neither_imported_nor_run(lab, monke
     artstore("eval", "spec.json")
     (lab.folder / "artstore.toml").unlink()
     artstore("init", "matched-nll")
+
+
+def test_a_worker_that_seals_second_changes_nothing(lab):
+    lab.store.eval(document := lab.approved(models=["baseline"]))
+    before = read_tree(lab.store.root / "specs")
+
+    seal(approved_spec(lab.store._volume, document), key_at("second"))
+
+    assert read_tree(lab.store.root / "specs") == before
+
+
+def test_chunks_of_another_size_have_another_key(lab, monkeypatch):
+    first = lab.prepare()
+    monkeypatch.setattr("toy.Cell", lambda models, name, tokens, chunk_rows: Cell(models, name, tokens, 3))
+
+    assert set(first.spec.cell_keys).isdisjoint(lab.prepare().spec.cell_keys)

@@ -1,6 +1,7 @@
 """A chat row is the text that its template writes for all of it, and `show` prints that."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from artifactstore.slices import chat as chat_module
 from artifactstore.slices.table import SliceInputs
 from artifactstore.slices.text_tokens import TextParams, tokenise_text
 from artifactstore.token_table import from_table
+from evaluators.harness.encoding import RequestEncoder
+from evaluators.harness.tasks import REQUESTS
 from manifests.errors import BadInputError
 from tests.artifactstore.slices.test_layouts import ANSWER, ASK, CALLS, CONTEXT, SYSTEM, TOOL, say
 from tests.artifactstore.slices.test_text_tokens import marked, model
@@ -169,3 +172,29 @@ def test_show_and_prepare_print_a_row_as_the_model_reads_it(store):
     assert second == "Row 1: left out, as a row with no assistant turn"
     assert "\n".join(lines) in prepared.stderr
     assert "noon" not in prepared.stdout + Path("spec.json").read_text()
+
+
+def test_a_system_turn_that_is_left_out_of_a_single_exchange_is_refused(read):
+    source = CHAT_TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+
+    with pytest.raises(BadInputError, match="whose role is `system`"):
+        read({"messages": [SYSTEM, ASK, ANSWER]}, source)
+
+
+def test_targets_are_not_guessed_where_the_template_rewrites_a_turn(read):
+    with pytest.raises(BadInputError, match="the turns cannot be found"):
+        read({"messages": [ASK, ANSWER, ASK, ANSWER]}, template("{{ m.content | string | length }} {{ m.content }}"))
+
+
+def test_a_tasks_chat_is_continued_and_a_description_that_the_template_refuses_is_a_caveat(store):
+    asked = {"turns": [SYSTEM, ASK, say("assistant", "At")], "answered": True}
+    row = {"messages": [ASK, ANSWER], REQUESTS: {"contexts": [asked], "continuations": [[0, " noon."]]}}
+    bound = make_slice(store, write_jsonl("rows.jsonl", [row]), keep=[REQUESTS])
+    inputs = SliceInputs(store._volume, [model("base", tiny_tokenizer())], [bound], Path())
+    source = template("{{ raise_exception('No system turn') if m.role == 'system' else m.content }}")
+
+    done = tokenise_text(inputs, TextParams(chat_template=source), around=partial(RequestEncoder, max_gen_toks=None))
+
+    (encoded,) = from_table(inputs.table(done.tokens["base", "data"]))
+    assert marked(encoded).endswith(f"{ASKED}At[ noon.]")
+    assert any("the task's description" in caveat for caveat in inputs.caveats)

@@ -9,6 +9,8 @@ import pytest
 from artifactstore import Store
 from artifactstore.space import encoding
 from artifactstore.space import pack as packing
+from artifactstore.store import weight_codec
+from artifactstore.store.blobs import blob_stamp, open_blob
 from artifactstore.store.chains import LONGEST_CHAIN, Chains
 from artifactstore.store.links import link_artifact
 from manifests.digest import short
@@ -341,3 +343,33 @@ def test_the_commands_say_what_they_did(store):
     assert len(json.loads(in_this_process("unpack", "run", "--json").output)["files"]) == 1
     with pytest.raises(BadInputError, match="Nothing in the store"):
         store.pack("rum@*")
+
+
+def test_weights_that_decode_to_other_bytes_are_neither_loaded_nor_unpacked(store, monkeypatch):
+    (artifact,) = add_run(store, 1)
+    store.pack()
+    monkeypatch.setattr(weight_codec, "decode_block", lambda frame, length, *rest: memoryview(bytes(length)))
+
+    for use in (store.folder, store.unpack):
+        with pytest.raises(IntegrityError, match="damaged"):
+            use(artifact.digest)
+    assert packed_path(store, artifact).exists()
+
+
+def test_a_packed_file_under_another_blobs_name_is_not_read_even_in_part(store):
+    first, second = (add_files(store, checkpoint(0, seed=seed)) for seed in range(2))
+    store.pack()
+    packed_path(store, first).replace(packed_path(store, second))
+
+    with pytest.raises(IntegrityError, match="damaged"):
+        open_blob(store._volume, weights_of(second))
+
+
+def test_a_packed_blobs_stamp_moves_with_that_of_its_base(store):
+    first, second = add_run(store, 2)
+    store.pack()
+    before = blob_stamp(store._volume, weights_of(second))
+
+    os.utime(packed_path(store, first), (0, 0))
+
+    assert blob_stamp(store._volume, weights_of(second)) != before

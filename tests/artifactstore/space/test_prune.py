@@ -365,3 +365,13 @@ def test_json_has_all_that_went_and_stayed(store):
         ["run"],
     )
     assert in_this_process("prune", "run@v1").output == "Nothing to prune\n"
+
+
+def test_what_is_brought_back_while_the_question_is_open_stays(store):
+    first, second, _ = add_run(store, 3)
+    store.prune("run@v1")
+
+    pruned = store.prune("run@*", keep_last=1, confirm=lambda plan: add_files(store, checkpoint(0))).pruned
+
+    assert digests(pruned) == [second.digest]
+    assert contents(store.resolve(first.digest)) == checkpoint(0)

@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 
 from artifactstore import Store
+from artifactstore.specs.registry import why_outdated
+from manifests.codec import encode
 from manifests.digest import digest_of, short, to_hex
 from manifests.errors import NewerFormatError
+from manifests.spec import SpecDocument
 from tests.support.cli import artstore, artstore_json
 from tests.support.format_1 import files_in
 from tests.support.stored import add_files
@@ -192,3 +195,11 @@ def test_a_newer_trust_record_denies(lab):
         lab.store.eval(document)
 
     assert lab.traced() == []
+
+
+def test_a_spec_of_the_first_release_is_outdated_even_if_its_evaluator_is_unchanged(lab):
+    today = lab.prepare()
+    first = SpecDocument.from_canonical(encode(json.loads(today.data) | {"format": 1}), "The spec")
+
+    assert why_outdated(today) is None
+    assert "an earlier artstore" in why_outdated(first).message

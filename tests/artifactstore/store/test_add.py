@@ -33,6 +33,8 @@ def test_the_digest_is_the_hash_of_paths_sizes_and_content_alone(store):
     manifest = f'{{"files":[{{"digest":"sha256:{blob}","path":"a","size":5}}],"format":1}}'
     assert artifact.digest == "sha256:" + hashlib.sha256(manifest.encode()).hexdigest()
     assert store.add("source/a").digest == artifact.digest
+    several = store.add(write_tree("several", dict.fromkeys(["b", "a/z", "c", "a.b"], b"")))
+    assert [entry.path for entry in several.manifest.files] == ["a.b", "a/z", "b", "c"]
 
 
 def test_equal_files_are_stored_once_and_apart_from_the_source(store):

@@ -71,6 +71,7 @@ def test_every_reader_refuses_a_bad_blob_and_adding_it_again_repairs_it(store, a
             lambda: artifact.get("copy"),
             lambda: artifact.open(path),
             lambda: read_blob(store._volume, blob),
+            lambda: store.folder(artifact.digest),
             view.verify,
         ):
             with pytest.raises(IntegrityError, match=word):

@@ -250,3 +250,27 @@ def test_beyond_its_least_the_check_stays_within_its_share(order, chunks, passes
     least = check_rows.ALWAYS + 20 + check_rows.PAST_THE_FORK
     assert 0 <= (tokens - least) * passes * check_rows._PLAIN_COST <= 0.03 * 4 * longest.sum()
     assert chunks < 300 or coverage.reach > 2 * check_rows.ALWAYS
+
+
+def test_a_row_that_would_not_be_checked_is_checked_if_it_gives_nan(llama, exact, monkeypatch):
+    def faulty(self, ids, **inputs):
+        output = states(self, ids, **inputs)
+        if "position_ids" in inputs:  # in a tree
+            output[(ids == 9) & (inputs["position_ids"] == 3)] = torch.nan
+        return output
+
+    load_models([llama], "float32", "cpu")
+    states = model.Model.states
+    monkeypatch.setattr(model.Model, "states", faulty)
+
+    (losses, _, _), check = checked(engine_scores, llama, [*ROWS, token_row(13, [9] * 5)])
+
+    assert losses[:-1] == approx(exact, rel=1e-5) and check.gave_way == ("prefix tree",)
+
+
+def test_the_check_of_one_model_does_not_cover_another_in_the_same_cell(llama, tmp_path):
+    other, cell = model_files(save_model(tmp_path / "other", "llama", seed=1, tokenizer_size=None)), CellChecks()
+
+    checks = [checked(engine_scores, each, ROWS, cell=cell)[1] for each in (llama, llama, other)]
+
+    assert [bool(check) for check in checks] == [True, False, True]

@@ -212,3 +212,9 @@ def test_weights_beside_code_are_not_loaded(run, models, tmp_path):
 
     with pytest.raises(BadInputError, match="not in the form that `prepare` gives"):
         run.findings(run.folder())
+
+
+def test_a_caveat_that_was_left_out_is_named(run):
+    folder = edit_json(run.folder([run.chunks[0], []]), lambda result: result.update(caveats=[]))
+
+    assert any("a caveat that the result lacks" in remark for remark in run.findings(folder).not_checked)
