@@ -48,7 +48,7 @@ def test_only_what_loading_needs_is_stored(store):
 
 
 def test_a_model_is_the_same_from_a_folder_a_stored_name_and_another_store(store):
-    whole = store.add(cluttered(write_checkpoint("model")), name="whole", facts={"step": 7})
+    whole = store.add(cluttered(write_checkpoint("model")), name="whole", facts={"owner": "lab"})
     shutil.copytree("model", "elsewhere/copy")
 
     model = bind_one(store, "model")

@@ -26,6 +26,7 @@ from artifactstore.runs.supervisor import require_runnable
 from artifactstore.specs.registry import load_evaluator
 from manifests.result import HeatMap
 from tests.support.chess_games import random_games, write_pgn
+from tests.support.dataset_repos import write_repo
 from tests.support.in_process import write_recipe
 from tests.support.slices import write_jsonl
 from tests.support.stored import write_tree
@@ -164,9 +165,27 @@ def test_samples_stay_and_their_scores_go_unless_labelled_by_text(store, hub, wi
     (assert_held_back if labels else assert_nothing_leaves)(store, hub, with_xet)
 
 
+@pytest.mark.parametrize("by", ["subject", "prompt"])
+def test_nor_do_those_of_choice_unless_broken_down_by_text(store, hub, with_xet, models, by):
+    answers = {"choices": [f"{MARK} yes", f"{MARK} no"], "gold": 0, "subject": "rivers"}
+    source = write_jsonl(f"{MARK}.jsonl", [{"prompt": text, **answers} for text in TEXTS])
+    sealed(store, "choice", models, {"source": source, "by": by, "shots": {"source": source, "n": 1}})
+
+    (assert_held_back if by == "prompt" else assert_nothing_leaves)(store, hub, with_xet)
+
+
+def test_nor_do_those_of_a_task(store, hub, with_xet, models):
+    answers = {"choices": {"text": [f"{MARK} yes", f"{MARK} no"], "label": ["A", "B"]}, "answerKey": "A"}
+    rows = [{"question": text, **answers} for text in TEXTS]
+    source = write_repo(Path(MARK).resolve(), {"ARC-Easy": dict.fromkeys(("train", "validation", "test"), rows)})
+    sealed(store, "lm-eval", models, {"task": "arc_easy", "source": source})
+
+    assert_nothing_leaves(store, hub, with_xet)
+
+
 def test_every_evaluator_is_covered():
     shipped = distribution("artstore").entry_points.select(group="artstore.evaluators").names
-    assert shipped == {*ON_TEXT, "chess", "generate", "pass-at-k"}
+    assert shipped == {*ON_TEXT, "chess", "choice", "generate", "lm-eval", "pass-at-k"}
 
 
 @pytest.mark.parametrize(
