@@ -22,7 +22,7 @@ def at_each_batch_size(answer):
             began = time.perf_counter()
             responses = answer(requests, disable_tqdm=True)
             tries.append({"responses": responses, "seconds": time.perf_counter() - began, "batch_size": batch_size})
-            if tries[-1]["seconds"] > 1.1 * min(each["seconds"] for each in tries):  # larger batches have begun to lose
+            if tries[-1]["seconds"] > 1.1 * min(each["seconds"] for each in tries):  # further sizes have begun to lose
                 break
         return responses
 

@@ -8,11 +8,12 @@ from benchmarks.shapes import SHAPES, save_shape
 from benchmarks.tasks.after_loading import beside_lm_eval
 from benchmarks.tasks.inputs import write_repos
 
-QUESTIONS = 24
+QUESTIONS = 16
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
     keys = {"task": "mmlu_marketing", "shots": 5, "first": QUESTIONS * scale}
+    data = write_repos(work / "data")
     for number, name in enumerate(SHAPES):
-        data, model = write_repos(work / str(number) / "data"), save_shape(name, work / str(number) / "model")
+        model = save_shape(name, work / str(number))
         yield beside_lm_eval("Five-shot MMLU", data, keys, (1, 4), "3x", (f"{name}'s shape", model))

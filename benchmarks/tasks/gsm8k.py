@@ -10,4 +10,5 @@ from benchmarks.tasks.inputs import write_repos
 
 def run(work: Path, scale: int) -> Iterator[Line]:
     keys = {"task": "gsm8k", "shots": 5, "first": 16 * scale}
-    yield beside_lm_eval("Five-shot GSM8K", write_repos(work / "data"), keys, (1, 4, 16, 64), "3x")
+    batch_sizes = [size for size in (64, 16, 4, 1) if size <= keys["first"]]  # the small ones take many minutes
+    yield beside_lm_eval("Five-shot GSM8K", write_repos(work / "data"), keys, batch_sizes, "3x")

@@ -5,7 +5,8 @@ the states of their last tokens. Before asking again, the caller appends a token
 have finished. It must be read inside `model.running()`.
 
 With pages, sequences enter and leave a batch at any step. The pages in use always fill the front of the pool, so a step
-reads them where they lie: nothing is padded to the longest sequence, and nothing is copied as a sequence grows.
+reads them where they lie: nothing is padded to the longest sequence, and nothing is copied as a sequence grows. The
+states of recurrent layers lie beside the pages, one for each sequence.
 """
 
 import math
@@ -332,7 +333,7 @@ def _uses_its_cache(model: Model, sequences: Sequence[Growing]) -> bool:
     ids = np.resize(row.tokens, (1, length))  # the prompt's ids are known to be in the vocabulary
     with model.running():
         expected = model.states(send(ids, model.device))[:, -_PROBE_STEPS:]
-        return error_in(partial(_forced_states, model, own_cache, row, ids), expected) < _PLAINLY_WRONG
+        return error_in(partial(_forced_states, model, row, ids[0].tolist()), expected[0]) < _PLAINLY_WRONG
 
 
 def _keys_stay_valid(model: Model, sequences: Sequence[Growing]) -> bool:
@@ -345,14 +346,10 @@ def _keys_stay_valid(model: Model, sequences: Sequence[Growing]) -> bool:
     return all(each.longest <= original for each in sequences)
 
 
-def _forced_states(model: Model, decoder: Decoder, row: TokenRow, ids: Ints) -> Tensor:
-    """[rows, steps, width]: the decoder's states at the last tokens of `ids`."""
-    start = max(1, ids.shape[1] - _PROBE_STEPS + 1)
-    forced = {Growing(row, tokens[:start], len(tokens) + 1): tokens for tokens in ids.tolist()}
-    found: dict[Growing, list[Tensor]] = {each: [] for each in forced}
-    for active, states in decoder(model, list(forced), len(forced)):
-        for each, state in zip(active, states, strict=True):
-            found[each].append(state)
-            each.finished = each.tokens == forced[each]
-            each.tokens = forced[each][: len(each.tokens) + 1]
-    return torch.stack([torch.stack(states) for states in found.values()])
+def _forced_states(model: Model, row: TokenRow, tokens: list[int]) -> Tensor:
+    """[steps, width]: the states at the last of `tokens`, from the model's own cache."""
+    forced, found = Growing(row, tokens[: max(1, len(tokens) - _PROBE_STEPS + 1)], len(tokens) + 1), []
+    for _, states in own_cache(model, [forced], 1):
+        found.append(states)
+        forced.finished, forced.tokens = forced.tokens == tokens, tokens[: len(forced.tokens) + 1]
+    return torch.cat(found)
