@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from artifactstore.progress import track
-from artifactstore.remote.push import stored_receipts
+from artifactstore.remote.receipts import stored_receipts
 from artifactstore.space.copies import MODEL_KINDS, Copies, weight_files
 from artifactstore.store import names, refs
-from artifactstore.store.artifacts import PRUNED, Artifact, artifact_folder, has_artifact
-from artifactstore.store.blobs import require_sound
+from artifactstore.store.artifacts import PRUNED, Artifact, artifact_folder, has_artifact, manifest_name
+from artifactstore.store.blobs import flush_blobs, require_sound
 from artifactstore.store.chains import Chains
 from artifactstore.store.gc import Needs, free_blobs, room_of
 from artifactstore.store.graph import Graph
@@ -74,6 +74,7 @@ def prune(
         confirm(plan.summary())
     for artifact in plan.successors():  # or the original might be the only sound copy
         require_sound(volume, artifact.manifest.files, known={})
+        volume.disk.flush_names([manifest_name(artifact.digest)])
     with gc_lock(volume.disk) as lease:
         plan = _Plan(request, agreed=plan)
         summary = plan.summary()
@@ -82,9 +83,9 @@ def prune(
             volume.publish({f"{artifact_folder(digest)}/{PRUNED}": b"" for digest in plan.going})
         # Before anything is coded anew, which takes room that a full disk has only after this.
         freed = _free(volume, lease.folder, plan.blobs)
-    if stranded := plan.stranded():
+    if losing_base := plan.losing_base():
         with _explaining_what_stays():
-            freed -= _recode(volume, stranded, plan.unwanted)
+            freed -= _recode(volume, losing_base, plan.unwanted)
         with gc_lock(volume.disk) as lease:
             freed += _free(volume, lease.folder, plan.blobs)
     return msgspec.structs.replace(summary, dry_run=False, bytes=freed)
@@ -102,9 +103,9 @@ def _explaining_what_stays() -> Iterator[None]:
 
 
 def _free(volume: Volume, trash: str, blobs: set[Digest]) -> int:
-    graph = Graph(volume)
-    unneeded = blobs - _needs(graph).blobs
-    room = room_of(volume, unneeded)
+    needs = _needs(graph := Graph(volume))
+    flush_blobs(volume, needs.redundant)  # an `unpack` that died may have left a plain file that is not yet on disk
+    room = room_of(volume, unneeded := blobs - needs.blobs)
     free_blobs(graph, trash, unneeded)
     return room
 
@@ -159,9 +160,8 @@ class _Plan:
         self._request, self._volume = request, request.volume
         self._graph = graph = Graph(request.volume)
         self._copies = Copies(graph)
-        self._histories = names.histories(self._volume)
         self._tags: dict[Digest, list[names.Tag]] = defaultdict(list)
-        for tag in (tag for tags in self._histories.values() for tag in tags if not tag.withdrawn):
+        for tag in (tag for tags in graph.histories.values() for tag in tags if not tag.withdrawn):
             self._tags[tag.digest].append(tag)
         self._passed_over: dict[Digest, str] = dict(agreed._passed_over) if agreed else {}
         asked = [digest for digest in request.asked if digest in graph.artifacts]
@@ -175,7 +175,7 @@ class _Plan:
         self.unwanted = own - self._needs.held
         self.blobs = own | self._needs.chains.below(own)
 
-    def stranded(self) -> set[Digest]:
+    def losing_base(self) -> set[Digest]:
         """The packed blobs that stay, and are decoded from one that is to go."""
         return self._needs.chains.above(self.unwanted) & self._needs.held
 
@@ -183,19 +183,19 @@ class _Plan:
         return [each for root in self._roots for each in self._conversions(root)] if self._request.originals else []
 
     def summary(self) -> Pruning:
-        backups, labels = _backups(self._volume), self._graph.labels
+        backups = _backups(self._volume)
         holders: dict[Digest, list[Digest]] = defaultdict(list)
         for digest in self._graph.artifacts.keys() - set(self.going):
             for entry in () if (kept := self._graph.artifacts[digest]).pruned else kept.manifest.files:
                 holders[entry.digest] += [digest] if entry.digest in self._needs.held else []
         pruned = [self._described(self._graph.artifacts[digest], backups, holders) for digest in self.going]
-        staying = self._needs.held | self._needs.chains.below(self._needs.held - self.stranded())
+        staying = self._needs.held | self._needs.chains.below(self._needs.held - self.losing_base())
         return Pruning(
             dry_run=True,
             pruned=pruned,
-            passed_over=[PassedOver(each, labels.get(each, []), why) for each, why in self._passed_over.items()],
+            passed_over=[PassedOver(each, self._names(each), why) for each, why in self._passed_over.items()],
             no_backup=[each.digest for each in pruned if not each.backup and each.copy_of not in self.going],
-            recoded=len(self.stranded()),
+            recoded=len(self.losing_base()),
             bytes=room_of(self._volume, self.blobs - staying),
         )
 
@@ -206,7 +206,7 @@ class _Plan:
         successors = self._conversions(artifact.digest) if self._request.originals else []
         return PrunedArtifact(
             digest=artifact.digest,
-            names=self._graph.labels.get(artifact.digest, []),
+            names=self._names(artifact.digest),
             size=artifact.manifest.size,
             backup=backups.get(artifact.digest),
             origin=next(iter(artifact.origins), None),
@@ -214,6 +214,11 @@ class _Plan:
             converted=successors[0].digest if successors else None,
             shared_with=sorted({holder for blob in self._weights(artifact.digest) for holder in holders[blob]}),
         )
+
+    def _names(self, digest: Digest) -> list[str]:
+        """First those by which it was asked for."""
+        given = self._request.asked.get(digest, ())
+        return [self._label(tag) for tag in sorted(self._tags[digest], key=lambda tag: tag.ref not in given)]
 
     def _with_copies(self, roots: Sequence[Digest]) -> list[Digest]:
         """With `originals`, without those that hold the converted weights."""
@@ -293,14 +298,14 @@ class _Plan:
         return newest.get(digest)
 
     def _label(self, tag: names.Tag) -> str:
-        return tag.name if tag is self._histories[tag.name][-1] else tag.ref
+        return tag.name if tag is self._graph.histories[tag.name][-1] else tag.ref
 
     def _newest(self) -> dict[Digest, str]:
         """What `keep_last` keeps. A version without its files does not count as one that is kept."""
         kept: dict[Digest, str] = {}
         last = self._request.keep_last
         for name in {tag.name for digest in self._request.asked for tag in self._tags[digest]} if last else ():
-            versions = dict.fromkeys(tag.digest for tag in reversed(self._histories[name]) if not tag.withdrawn)
+            versions = dict.fromkeys(tag.digest for tag in reversed(self._graph.histories[name]) if not tag.withdrawn)
             whole = [each for each in versions if each in self._graph.artifacts and self._has_files(each)]
             kept |= dict.fromkeys(whole[:last], f"is among the last {last:,} of {name}")
         return kept
