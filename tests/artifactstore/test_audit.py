@@ -63,7 +63,7 @@ class Chain:
 
     def files_of(self, digest):
         blobs = [blob_path(self.store, entry.digest) for entry in self.store.resolve(digest).manifest.files]
-        return blobs + list((self.store.root / artifact_folder(digest)).iterdir())
+        return blobs + list((self.store.root / artifact_folder(digest)).glob("*.json"))  # the date is in no chain
 
     def resigned(self, key, result, **definition):
         """The seal as `key` would sign it over `result`, with other parts of its build definition."""

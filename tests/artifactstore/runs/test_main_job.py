@@ -1,6 +1,5 @@
 """prepare, approve, eval: one result, made once and reused."""
 
-from manifests.spec import Cell
 import json
 import os
 import signal
@@ -11,6 +10,7 @@ from artifactstore.approval.approvals import approved_spec
 from artifactstore.runs.seal import seal
 from artifactstore.store.refs import identify
 from manifests.errors import BadInputError
+from manifests.spec import Cell
 from tests.support.cli import artstore, artstore_json
 from tests.support.keys import key_at
 from tests.support.lab import wait_for
