@@ -33,7 +33,8 @@ def _forward(module: Any, linear: Linear, states: Tensor, chosen: Tensor, shares
     def through(name: str, inputs: Tensor) -> Tensor:
         stack = getattr(module, name).mT if module.is_transposed else getattr(module, name)
         parts = zip(used, inputs.split_with_sizes(counts), strict=True)
-        outputs = torch.cat([linear(part, stack[expert], None) for expert, part in parts])
+        with torch.autocast("cpu", enabled=False):  # as torch's grouped product is, which keeps the weights' dtype
+            outputs = torch.cat([linear(part, stack[expert], None) for expert, part in parts])
         return outputs.add_(getattr(module, f"{name}_bias")[experts]) if module.has_bias else outputs
 
     outputs = through(_STACKS[1], module._apply_gate(through(_STACKS[0], states[order // chosen.shape[1]])))
