@@ -9,10 +9,11 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 ARTSTORE = Path(sys.executable).with_name("artstore")
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)  # for peers that must be told
 PEERS = {
     "models": ["lm-eval[hf]", "nnsight", "peft"],
     "ctranslate2": ["ctranslate2", "transformers", "torch"],  # its converter needs the other two
-    "dvc": ["dvc"],
+    "dvc": ["dvc[s3]"],
     "aws": ["awscli"],
 }
 
@@ -22,6 +23,7 @@ class Timing:
     seconds: float
     peak_bytes: int | None = None
     stdout: str = ""
+    stderr: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def timed(*command: object, cwd: Path | None = None, env: dict[str, str] | None 
         if done.returncode:
             raise RuntimeError(f"{command} failed:\n{done.stderr[-4000:]}")
         seconds, peak_bytes = figures.read().split()
-    return Timing(float(seconds), int(peak_bytes), done.stdout)
+    return Timing(float(seconds), int(peak_bytes), done.stdout, done.stderr)
 
 
 def peer_programs(name: str) -> Path:

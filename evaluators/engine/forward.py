@@ -21,7 +21,7 @@ from evaluators.engine.attention import TreeAttention, plugged_in
 from evaluators.engine.check_rows import Candidates
 from evaluators.engine.checks import Checker, Quantity
 from evaluators.engine.devices import is_device_error, is_out_of_memory, send, sizes_for, wait_for
-from evaluators.engine.model import Batching, Head, Model
+from evaluators.engine.model import Batching, Head, Model, Scores
 from evaluators.engine.pieces import Ints, Layout, Piece, Prefixes, padded
 from evaluators.engine.recurrence import TreeRecurrence, recurring_by
 from manifests.errors import ArtstoreError
@@ -62,6 +62,10 @@ class Batch:
             states = self._by_line(model, "states", model.states(**inputs).flatten(0, 1))
         return states.index_select(0, send(self.read_lines, states.device))
 
+    def scores(self, model: Model) -> Scores:
+        """How the model rates each of `targets`."""
+        return model.head.score(self.states(model), self.targets, self.read_lines)
+
     def tap(self, model: Model, modules: Sequence[nn.Module], read: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """`read` of each module's output as [lines, width], inside its hook. It must copy whatever it keeps."""
         with self._inputs(model) as inputs:
@@ -101,7 +105,6 @@ def batches(pieces: Sequence[Piece], layouts: Iterable[Layout], watch: Watch | N
 
 
 Read = Callable[[Batch], Sequence[Tensor]]
-
 """Gives tensors that each have a line for every position read in the batch, or a line for every piece."""
 
 
@@ -117,6 +120,8 @@ def measure(models: Sequence[Model], pieces: Sequence[Piece], read: Read, advanc
     progress = Recount(rescaled(advance, sum(len(piece.tokens) for piece in pieces), _row_tokens(pieces)))
     prefixes = Prefixes([piece.tokens for piece in pieces])
     suspects: list[int] = []
+    for model in models:
+        model.choose_kernels(decoding=False)
     while True:
         batching = _choose_batching(models, pieces, prefixes)
         checker = Checker(models, pieces, (getattr(read, "__code__", None), batching), lambda: advance(0))
@@ -140,6 +145,16 @@ def measure(models: Sequence[Model], pieces: Sequence[Piece], read: Read, advanc
             return Measured(outputs, ", ".join(dict.fromkeys(parts)))
         if suspects[0] in whole:
             raise not_finite_error(pieces[suspects[0]].row.id)
+
+
+def measure_losses(model: Model, pieces: Sequence[Piece], advance: Advance) -> Measured:
+    """Each target's loss in nats, and whether it is the argmax."""
+
+    def read(batch: Batch) -> tuple[Tensor, Tensor]:
+        scores = batch.scores(model)
+        return scores.loss, scores.is_argmax
+
+    return measure([model], pieces, read, advance)
 
 
 def batch_less(model: Model, batching: Batching) -> str:

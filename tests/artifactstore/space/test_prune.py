@@ -8,7 +8,7 @@ from safetensors.numpy import load, save
 
 from artifactstore import Store
 from artifactstore.cli import upkeep
-from artifactstore.models.standard import Extras, Standardiser
+from artifactstore.models.standard import Overrides, Standardiser
 from artifactstore.space import pack as packing
 from artifactstore.space import prune as pruning
 from artifactstore.store.artifacts import artifact_folder
@@ -149,8 +149,17 @@ def test_what_has_another_name_is_passed_over_unless_that_is_given_too(store):
         run[0].digest: "is also called best@v1",
         run[1].digest: "is also called best",
     }
+    assert "Passed over run@v2, which is also called best\n" in in_this_process("prune", "run@*", "-n").output
     assert reasons(store.prune(run[1].digest)) == {run[1].digest: "is also called best, run@v2"}
     assert digests(store.prune(run[2].digest, "run@v1", "store:best@v1").pruned) == [run[2].digest, run[0].digest]
+
+
+def test_those_that_are_passed_over_for_one_reason_share_a_line(store):
+    add_run(store, 3)
+
+    said = in_this_process("prune", "run@*", "--keep-last", "2", "--dry-run").output
+
+    assert "Passed over run@v2, run, each of which is among the last 2 of run\n" in said
 
 
 def test_an_old_version_is_kept_if_it_is_also_a_recent_one(store):
@@ -292,7 +301,7 @@ def add_converted(store, seed=0):
     tensors = load((write_checkpoint(Path(f"saved-{seed}"), seed) / WEIGHTS).read_bytes())
     wrapped = {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}
     original = add_files(store, CONFIG | {WEIGHTS: save(wrapped), "generation_config.json": b"{}"}, name="run")
-    return original, Standardiser(store._volume).checkpoint(original, Extras(as_saved=True)).artifact
+    return original, Standardiser(store._volume).checkpoint(original, Overrides(as_saved=True)).artifact
 
 
 def test_what_prepare_converted_goes_with_its_original_unless_it_has_a_name(store):
@@ -356,3 +365,13 @@ def test_json_has_all_that_went_and_stayed(store):
         ["run"],
     )
     assert in_this_process("prune", "run@v1").output == "Nothing to prune\n"
+
+
+def test_what_is_brought_back_while_the_question_is_open_stays(store):
+    first, second, _ = add_run(store, 3)
+    store.prune("run@v1")
+
+    pruned = store.prune("run@*", keep_last=1, confirm=lambda plan: add_files(store, checkpoint(0))).pruned
+
+    assert digests(pruned) == [second.digest]
+    assert contents(store.resolve(first.digest)) == checkpoint(0)

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -265,6 +266,33 @@ def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
         assert after.verify().ok
 
 
+@pytest.mark.parametrize("job", [Unpacking], indirect=True)
+@pytest.mark.parametrize("command", ["prune", "rm"])
+def test_a_base_is_not_freed_on_the_strength_of_a_plain_file_that_was_never_flushed(job, command, impatient):
+    def flush(inode):
+        interrupt(inode)
+        trace.flushed(inode)
+
+    def die():
+        raise KeyboardInterrupt
+
+    flushes, store = [], fresh_store()
+    with steps(flushed=flushes.append):
+        store.unpack("run@v2")
+    for number in range(len(flushes)):
+        store, interrupt = fresh_store(), at_step(number, die)
+        with closing(Trace(store.root)) as trace:
+            with steps(flushed=flush):
+                with pytest.raises(KeyboardInterrupt):
+                    store.unpack("run@v2")
+                getattr(store, command)("run@v1")
+                if command == "rm":
+                    store.gc()
+            trace.flushed((store.root / "packed").stat().st_ino)  # the disk may save a deletion whenever it likes
+            trace.note()
+        assert contents(restored(trace.after_power_cut(trace.moments[-1])).resolve("run@v2")) == job.FILES[1]
+
+
 @pytest.mark.parametrize("job", [Packing, Unpacking, Pruning], indirect=True)
 def test_gc_and_the_start_of_a_run_at_any_step(job, monkeypatch):
     def intrude():
@@ -303,6 +331,22 @@ def test_the_whole_job_at_any_step_of_a_reader_who_holds_no_pin(job):
         store = fresh_store()
         with steps(at_step(step, lambda: job.run(Store("store"))), reads=True):
             assert read() == job.FILES[1][WEIGHTS]
+
+
+def test_a_failed_write_that_only_an_early_flush_hears_of_fails_the_add(store, monkeypatch):
+    def fail(root):
+        failed.set()
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    failed, read = threading.Event(), ingest.read_file
+    monkeypatch.setattr(disk, "FLUSH_AHEAD_FILES", 1)
+    monkeypatch.setattr(disk, "flush_file_system", fail)
+    monkeypatch.setattr(ingest, "read_file", lambda file: failed.wait(60) and read(file))
+
+    with pytest.raises(OSError, match="Input/output"):
+        add_files(store, OLD)
+
+    assert read_tree(store.root / "blobs") == {}
 
 
 def test_a_kill_while_a_store_is_being_made_does_not_spoil_the_folder():
