@@ -140,6 +140,17 @@ def test_a_readers_own_copies_are_enough(publish):
     assert reader.reproduce(result, yes=True).findings.outcome == "reproduced"
 
 
+def test_a_pruned_model_is_asked_for_and_may_be_added_again(lab, publish):
+    result, _ = publish(with_inputs=False)
+    lab.store.prune(lab.store.add("candidate").digest)
+
+    with pytest.raises(BadInputError, match=r"model candidate .* was pruned, and needs:"):
+        lab.store.reproduce(result, yes=True, key="author.key")
+
+    lab.store.add("candidate")
+    assert lab.store.reproduce(result, yes=True, key="author.key").findings.outcome == "reproduced"
+
+
 def test_the_share_that_is_caught_is_that_of_draws_without_replacement():
     from scipy.stats import hypergeom
 

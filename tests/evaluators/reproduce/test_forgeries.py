@@ -5,7 +5,6 @@ import pyarrow as pa
 import pytest
 from msgspec.structs import replace
 
-from artifactstore import Store
 from artifactstore.reproduce.own_spec import Request, spec_to_run
 from artifactstore.store.links import LinkedArtifact
 from artifactstore.store.specs import put_spec
@@ -217,7 +216,7 @@ def test_a_spec_cannot_name_a_file_of_the_readers_or_a_folder_outside_the_result
         run.findings(edit_json(folder, lambda result: result.update(spec=run.document.digest)))
 
 
-def test_packed_models_reproduce_and_a_pruned_one_is_asked_for(store, models, monkeypatch):
+def test_packed_models_reproduce(store, models, monkeypatch):
     run = Run(store, models, ROWS[:4])
     result = signed(store, run.document, run.folder())
     store.pack()
@@ -227,14 +226,6 @@ def test_packed_models_reproduce_and_a_pruned_one_is_asked_for(store, models, mo
         own = spec_to_run(store._volume, result, Request(1))
     assert laid_out.count({"headers_only": True}) == len(models)
     assert findings_for(store, own.digest).outcome == "reproduced"
-
-    store.push([result], "./shared", with_inputs=True)
-    (reader := Store("reader")).pull("./shared")
-    reader.prune(run.document.spec.models[1].weights.checkpoint)
-    with pytest.raises(BadInputError, match=r"model candidate .* was pruned, and needs:\n  .*, SHA-256"):
-        findings_for(reader, result)
-    reader.add(models["candidate"])
-    assert findings_for(reader, result).outcome == "reproduced"
 
 
 def test_weights_beside_code_are_not_loaded(run, models, tmp_path):
