@@ -252,3 +252,12 @@ def test_a_recipe_that_no_longer_reads_has_changed_also_in_a_copied_project(lab,
     artstore("approve", copy / "spec.json", "--yes", code=4)
     (copy / "artstore.toml").unlink()
     artstore("approve", copy / "spec.json", "--yes")
+
+
+def test_a_doubt_that_the_summary_raises_is_sealed_as_a_caveat(lab):
+    doubting = lab.plugin.read_text().replace("scores.values()], comparisons", "scores.values()], caveats=['A doubt.']")
+    lab.plugin.write_text(doubting)
+
+    result = lab.store.eval(lab.approved(models=["baseline"])).result
+
+    assert (result.caveats, result.notes) == ((Caveat("A doubt."),), ("A doubt.",))
