@@ -23,6 +23,7 @@ DOCS = REPOSITORY / "docs"
 PAGES = sorted([REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *DOCS.rglob("*.md")])
 BLOCK = re.compile(r"^```(\w+)(?: (output)| file=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 RUNNERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+FIGURE = re.compile(r"SHA256:[\w+/]+|\b[0-9a-f]{12,}\b|(?<!exit )[-+]?\d(?:[\d.,]*\d)?(?:e[-+]\d+)?")
 DEMO = re.compile(r"artstore demo --no-run (\S+) && cd \1\b.*\n")
 
 
@@ -40,7 +41,7 @@ def blocks(page):
 
 
 def without_figures(text):
-    return " ".join(re.sub(r"SHA256:[\w+/]+|\b[0-9a-f]{12,}\b|[-+]?\d(?:[\d.,]*\d)?(?:e[-+]\d+)?", "#", text).split())
+    return " ".join(FIGURE.sub("#", text).split())
 
 
 def is_shown(shown, printed):

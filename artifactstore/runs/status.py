@@ -149,7 +149,7 @@ def _add_next_step(found: Status, store: Volume, document: SpecDocument) -> None
         return
     if found.recipe and not found.workers and (outdated := why_outdated(document)):
         recipe = found.recipe.partition("/")[2]
-        again = f"artstore prepare {shlex.quote(recipe)}" if recipe else "run the same `compare` again"
+        again = f"artstore prepare {shlex.quote(recipe)}" if recipe else "Run the same `compare` again."
         found.state, found.reason, found.next_step = "outdated", outdated.message, again
         return
     try:
