@@ -9,16 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Line, Timing, peer_programs
-from benchmarks.llama_cpp import THREADS, smol_as_gguf
+from benchmarks.harness import THREADS, Line, Timing, peer_programs
+from benchmarks.llama_cpp import smol_as_gguf
 from benchmarks.sampling import Job, Sampled, Setting, passages
-from benchmarks.scoring_inputs import SMOL, as_ctranslate2, downloaded
+from benchmarks.scoring_inputs import CTRANSLATE2_LIBRARIES, SMOL, as_ctranslate2, downloaded
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 48, 32, 96
 TRIAL_PROMPT_TOKENS, TRIAL_NEW_TOKENS = 4, 12  # in the same proportion
 
-# By default it multiplies with MKL on Intel's processors, and with oneDNN on others.
-_PACKED_MKL = {"CT2_USE_MKL": "1", "CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"}
 # A build with BLAS uses it for 32 tokens or more, and llama.cpp's own kernels for fewer.
 _LLAMA_CPP = ("-no-kvu -ub 512", "-no-kvu -ub 24")
 
@@ -38,7 +36,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 def ctranslate2(job: Job, work: Path) -> Sampled:
     programs, job = peer_programs("ctranslate2"), replace(job, converted=as_ctranslate2(job.model, work))
     python = {"python": programs / "python"}
-    tries = [({"workers": workers}, python | env) for env in ({}, _PACKED_MKL) for workers in {1, int(THREADS)}]
+    tries = [({"workers": workers}, python | env) for env in CTRANSLATE2_LIBRARIES.values() for workers in {1, THREADS}]
     return _at_its_best(job, work, "ctranslate2", tries)
 
 

@@ -16,6 +16,9 @@ DISTILGPT2, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "Hugg
 CONTEXT = 1024
 LONGEST_CHAT = 3000  # characters; lm-eval would cut a row that outgrows the context
 
+# By default it multiplies with MKL on Intel's processors, and with oneDNN on others.
+CTRANSLATE2_LIBRARIES = {"oneDNN": {"CT2_USE_MKL": "0"}, "MKL": {"CT2_USE_MKL": "1", "CT2_PACKED_GEMM": "1"}}
+
 # Random weights in a shape of interest.
 LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "num_attention_heads": 32, "num_key_value_heads": 8}
 _WIDE = LLAMA | {"vocab_size": 150_000, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
