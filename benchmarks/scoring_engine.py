@@ -67,7 +67,8 @@ def multiply_rates(size: int = 2048) -> dict[str, float]:
 
 def main(work: Path, scale: int) -> None:
     store = Store(work / "engine-store")
-    jobs = [measure(store, each, work / str(number)) for number, each in enumerate(workloads(scale))]
+    has_bfloat16 = DEVICE == "cuda" or on_onednn(torch.device("cpu"), torch.bfloat16)
+    jobs = [measure(store, each, work / str(number)) for number, each in enumerate(workloads(scale, has_bfloat16))]
     (work / "jobs.json").write_text(json.dumps(jobs))
 
 

@@ -90,7 +90,8 @@ def _passages(lengths: Sequence[int]) -> Rows:
     return [{"text": " ".join(islice(words, length))} for length in lengths]
 
 
-def workloads(scale: int) -> Iterator[Workload]:
+def workloads(scale: int, has_bfloat16: bool) -> Iterator[Workload]:
+    """Without bfloat16 instructions, the peer takes seconds for each row of GPT-2, so it gets fewer."""
     draw = random.Random(0)
 
     def random_ids(count: int, length: int) -> Rows:
@@ -98,6 +99,7 @@ def workloads(scale: int) -> Iterator[Workload]:
 
     chats = [{"messages": row["messages"]} for row in read_lines("self_instruct_chat.jsonl")]
     chats = [row for row in chats if len(str(row)) <= LONGEST_CHAT][: 12 * scale]
+    in_bfloat16 = (24 if has_bfloat16 else 4) * scale
     short = _passages([draw.randint(2, 10) for _ in range(250 * scale)])
     mixed = _passages([int(2 ** draw.uniform(1, 9.2)) for _ in range(20 * scale)])
     yield Workload("distilgpt2, GSM8K questions and answers", DISTILGPT2, questions(24 * scale), "2x")
@@ -105,9 +107,9 @@ def workloads(scale: int) -> Iterator[Workload]:
     yield Workload("distilgpt2, long pages", DISTILGPT2, pages(2 * scale), "1.5x")
     yield Workload("distilgpt2, very short rows", DISTILGPT2, short, batch_sizes=(8, 32, 128))
     yield Workload("distilgpt2, very mixed lengths", DISTILGPT2, mixed)
-    yield Workload("distilgpt2, GSM8K in bfloat16", DISTILGPT2, questions(24 * scale), dtype="bfloat16")
+    yield Workload("distilgpt2, GSM8K in bfloat16", DISTILGPT2, questions(in_bfloat16), "2x", "bfloat16")
     yield Workload("SmolLM2-135M, long pages", SMOL, pages(scale), batch_sizes=(1, 8), against_peak_rate=True)
     yield Workload("SmolLM2-135M-Instruct, chat rows", f"{SMOL}-Instruct", chats)
     yield Workload("pythia-70m, GSM8K", "EleutherAI/pythia-70m", questions(16 * scale))
     yield Workload("a vocabulary of 150,000", _WIDE, random_ids(8 * scale, 200))
-    yield Workload("the same in bfloat16", _WIDE, random_ids(8 * scale, 200), "", "bfloat16", "loop", [1, 8])
+    yield Workload("the same in bfloat16", _WIDE, random_ids(8 * scale, 200), "2x", "bfloat16", "loop", [1, 8])

@@ -131,7 +131,8 @@ def store_by_output(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     if _is_emulated(device, dtype):
         for module in model.modules():
             if type(module) is Conv1D:
-                module.weight.data = module.weight.data.t().contiguous().t()
+                weight = module.get_parameter("weight")
+                weight.data = weight.data.t().contiguous().t()
 
 
 class Installer:
