@@ -317,7 +317,8 @@ class _Written:
         render = self.template.render
         self.text, self.mask = render(self.turns, self.row.tools, *settings, ready=self.ready, masked=not self.ready)
         bare, self.places = _without_marks(render(self.marked.turns, self.marked.tools, *settings, ready=self.ready)[0])
-        if bare != self.text:
+        # A template that takes only plain text prints a list of parts as Python would.
+        if bare != self.text or (self.form.content_as_parts and "[{'type': 'text', 'text': " in self.text):
             raise _not_found("the turns")
         self.missing = [part for number, part in enumerate(self.marked.parts) if number not in self.places]
         self.lost = [part for part in self.missing if not self._may_leave_out(part)]

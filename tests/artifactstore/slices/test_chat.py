@@ -181,9 +181,10 @@ def test_a_system_turn_that_is_left_out_of_a_single_exchange_is_refused(read):
         read({"messages": [SYSTEM, ASK, ANSWER]}, source)
 
 
-def test_targets_are_not_guessed_where_the_template_rewrites_a_turn(read):
+@pytest.mark.parametrize("counted", ["m.content", "m.content | string"])
+def test_targets_are_not_guessed_where_the_template_rewrites_a_turn(read, counted):
     with pytest.raises(BadInputError, match="the turns cannot be found"):
-        read({"messages": [ASK, ANSWER, ASK, ANSWER]}, template("{{ m.content | string | length }} {{ m.content }}"))
+        read({"messages": [ASK, ANSWER, ASK, ANSWER]}, template("{{ " + counted + " | length }} {{ m.content }}"))
 
 
 def test_a_tasks_chat_is_continued_and_a_description_that_the_template_refuses_is_a_caveat(store):
