@@ -4,6 +4,7 @@ First come its title, the verdict and what a reader must know before trusting ei
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -52,7 +53,8 @@ def names(spec: Spec, result: Result, known: KnownAs) -> str:
     models = [
         (name, text) for name, text in known.models.items() if name in foremost or len(spec.models) <= MOST_SIDE_BY_SIDE
     ]
-    return "; ".join(f"{name} is {text}" for name, text in [*models, *list(known.slices.items())[:MOST_VERDICTS]])
+    said = "; ".join(f"{name} is {text}" for name, text in [*models, *list(known.slices.items())[:MOST_VERDICTS]])
+    return re.sub(r"(?<=@[0-9a-f]{8})[0-9a-f]{32}\b", "", said)  # the tables have a Hub commit in full
 
 
 def verdicts(result: Result) -> list[str]:

@@ -7,7 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from artifactstore.cli.show_result import _result_lines
+from artifactstore.report.contents import names
 from artifactstore.report.curves import curves_of
+from artifactstore.report.known_as import KnownAs
 from artifactstore.report.undrawn import undrawn
 from artifactstore.results.find import SealedResult
 from artifactstore.text import timestamp
@@ -88,6 +90,13 @@ def test_a_candidate_without_a_value_or_a_line_is_named(store):
     assert "Not drawn, having no value: two on val." in Page(lost.html()).text
     assert undrawn(report.result, [own_figure]) == ["Left out of “Mine”: 1 of 2 candidates on val (two)."]
     assert undrawn(report.result, report.result.views) == []
+
+
+def test_the_top_shortens_a_hub_commit(store):
+    report = sweep(store, ["baseline", "one"], steps={})
+    known = KnownAs({"baseline": f"hf://lab/base@{'0123456789' * 4}"})
+
+    assert names(report.spec, report.result, known) == "baseline is hf://lab/base@01234567"
 
 
 def test_the_report_has_the_title_the_date_and_the_users_names_but_no_folders(lab):
