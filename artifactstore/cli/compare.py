@@ -33,6 +33,7 @@ _REWORDED = {
     r'`(baseline\.base) = "(.*?)"`': r"`--set \1=\2`",
     r"`(\w+)` under \[params\]": r"`--param \1=…`",
     r'in a recipe with `evaluator = "(.*?)"`': r"with --evaluator \1",
+    r'`overlap = "(\w+)"`( on the slice)?': r"--overlap \1",
     r"`(id|quoting) = false`": r"--no-\1",
     r"Raise limits\.budget and prepare again": "Raise --budget",
     r"with -o\b": "with --report",
@@ -84,6 +85,7 @@ _FILE = click.Path(path_type=Path)
 @click.option("--task", multiple=True, metavar="NAME", help="A task of lm-eval. Each is one slice.")
 @click.option("--evaluator", metavar="NAME", help="[default: choice if the columns are its own, else matched-nll]")
 @click.option("--by", multiple=True, metavar="COLUMN", help="Also give the figures for each of its values.")
+@click.option("--overlap", type=click.Choice(["drop", "allow"]), help="Go on though rows are in the training data.")
 @click.option("--param", "params", metavar="KEY=VALUE", help="A parameter of the evaluator.", **_PAIRS)
 @click.option("--set", "settings", metavar="MODEL.KEY=VALUE", help="A new MODEL is the baseline with it.", **_PAIRS)
 @click.option("--gate", metavar="[SLICE.]RULE=LIMIT", help="Exit 5 unless it is met, as max_delta_nll=0.", **_PAIRS)
@@ -115,7 +117,7 @@ def compare_command(
     if options["devices"] and options["jobs"]:
         raise click.UsageError("--devices is for GPUs and --jobs for the CPU; give one of them")
     keys = _row_keys({name: options.pop(name) for name in _ROW_FLAGS})
-    options["by"] = options["by"] or None
+    keys |= {name: value for name in ("by", "overlap") if (value := options.pop(name))}
     try:
         sealed = app.store.compare(
             baseline, *candidates, set=settings, key=app.key_path, confirm=confirm, **options, **keys

@@ -165,6 +165,14 @@ def test_a_saved_recipe_names_rows_that_were_in_memory_and_gives_the_same_spec(l
     assert spec.spec.slices[0].left_out == {"also in the training data": 1, "not matching `where`": 3}
 
 
+def test_the_advice_on_rows_that_were_trained_on_can_be_followed(lab):
+    write_jsonl("seen.jsonl", [{"tokens": [1, 0, 0]}])
+    command = (*BOTH, "--set", "candidate.trained_on=seen.jsonl", "--yes")
+
+    assert "--overlap drop or --overlap allow" in " ".join(in_this_process(*command).error.split())
+    assert "1 also in the training data" in artstore(*command, "--overlap", "drop").stderr
+
+
 @pytest.mark.parametrize("keys", [{"tokens": "idz"}, {"by": "idz"}, {"cross": {"source": "rows.jsonl", "text": "idz"}}])
 def test_a_wrong_column_is_refused_before_any_model_is_stored(lab, keys):
     with pytest.raises(BadInputError, match="no column `idz`"):
