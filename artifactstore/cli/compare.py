@@ -34,6 +34,7 @@ _REWORDED = {
     r"`(\w+)` under \[params\]": r"`--param \1=…`",
     r'in a recipe with `evaluator = "(.*?)"`': r"with --evaluator \1",
     r'`overlap = "(\w+)"`( on the slice)?': r"--overlap \1",
+    r"`chat = true`( on a slice)?": "--chat",
     r"`(id|quoting) = false`": r"--no-\1",
     r"Raise limits\.budget and prepare again": "Raise --budget",
     r"with -o\b": "with --report",

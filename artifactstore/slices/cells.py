@@ -2,6 +2,7 @@
 
 import ast
 import json
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -17,6 +18,11 @@ def wrong(column: str, value: Any, wanted: str, hint: str = "") -> BadInputError
     return BadInputError(
         f"`{column}` must be {wanted}, and is {value!r:.80}", hint=hint or "Correct the row, or name another column."
     )
+
+
+def no_column(wanted: str, names: Iterable[str], hint: str) -> BadInputError:
+    found = f"the columns are {listed:.300}" if (listed := ", ".join(names)) else "the row has kept no other columns"
+    return BadInputError(f"no column is named {wanted}; {found}", hint)
 
 
 def is_empty(value: Any) -> bool:

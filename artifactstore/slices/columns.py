@@ -237,8 +237,9 @@ def _unnamed_shapes(recipe: RowsRecipe, names: Collection[str]) -> list[dict[str
     }
     if system and (getattr(recipe, "cross", None) or set(map(folded, names)) <= known | set(PREFERENCES)):
         return [{"system": system}]
-    raise BadInputError(
-        f"no column is named text, prompt, messages or tokens; the columns are {', '.join(names)!s:.300}",
+    raise cells.no_column(
+        "text, prompt, messages or tokens",
+        names,
         hint='Say which to read, such as `text = "page"`, or `prompt = "question"` and `completion = "answer"`.'
         + (' For system prompts alone, set `system = "system"`.' if system else ""),
     )

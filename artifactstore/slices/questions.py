@@ -158,8 +158,9 @@ class Questions:
         likely = next(filter(None, (find_column(name, values) for name in _LIKE_A_PROMPT)), None)
         if likely or required:
             name = likely or "question"
-            raise BadInputError(
-                f"no column is named prompt or messages; the columns are {', '.join(values)!s:.300}",
+            raise cells.no_column(
+                "prompt or messages",
+                values,
                 hint=f'Set `prompt = "{name}"`, or `template = "Question: {{{{ {name} }}}}\\nAnswer:"`.',
             )
 
@@ -201,8 +202,9 @@ class Questions:
         name = self._recipe.gold or "gold"
         if name == "gold" and not find_column(name, values):
             likely = next(filter(None, (find_column(each, values) for each in _LIKE_GOLD)), "answer")
-            raise BadInputError(
-                f"no column is named gold; the columns are {', '.join(values)!s:.300}",
+            raise cells.no_column(
+                "gold",
+                values,
                 hint=f'Name the one with the right answer, such as `gold = "{likely}"`.',
             )
         value = _field(name, values)
@@ -253,8 +255,9 @@ def _split_off_prompt(
 def _listed(name: str, values: Values) -> tuple[list[Any], list[Any]]:
     """The choices in one column or field, with the labels that stand beside them."""
     if name == "choices" and not find_column(name, values):
-        raise BadInputError(
-            f"no column is named choices, or chosen and rejected; the columns are {', '.join(values)!s:.300}",
+        raise cells.no_column(
+            "choices, or chosen and rejected",
+            values,
             hint='Name a list as `choices = "options"`, or several columns as `choices = ["A", "B"]`.',
         )
     found = _parsed(_field(name, values))

@@ -120,7 +120,7 @@ class SliceInputs:
                 key = "system" if model.weights.system else "chat_template"
                 raise BadInputError(
                     f"Model `{model.name}`: `{key}` would have no effect, since it reads no chat row",
-                    hint="Remove it. `chat = true` on a slice (`--chat`) makes chat rows of prompts.",
+                    hint="Remove it. `chat = true` on a slice makes chat rows of prompts.",
                 )
 
     def table(self, tokens: Tokens) -> pa.Table:

@@ -188,6 +188,13 @@ def test_correcting_gold_computes_nothing_again(store, models):
     assert key(0) == key(1)
 
 
+def test_a_stored_slice_without_choices_is_refused(store, models):
+    store.slice(write_jsonl("plain.jsonl", [{"text": "No question here."}]), name="plain")
+
+    with pytest.raises(BadInputError, match=r"row 0: no column is named choices.*has kept no other columns"):
+        store.prepare(write_recipe("choice", models, {"source": "store:plain"}))
+
+
 def test_rows_without_choices_are_refused(store, models):
     with pytest.raises(BadInputError, match="line 1: no column is named choices, or chosen and rejected"):
         store.prepare(write_recipe("choice", models, [{"prompt": "?", "options": ["a", "b"], "gold": 0}]))
