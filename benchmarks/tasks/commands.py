@@ -11,18 +11,20 @@ from benchmarks.tasks.equal import require_same_documents
 from benchmarks.tasks.inputs import lm_eval_command, write_recipe, write_repos
 
 PYTHIA = "EleutherAI/pythia-14m"
-BATCH_SIZE = 1  # the best in `tasks.mmlu` on a CPU
+BATCH_SIZES = (1, 4)  # each has been the best in `tasks.mmlu` on some CPU
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
     data, model = write_repos(work / "data"), downloaded(SMOL)
     write_recipe(work / "mmlu", data, [model], [{"task": "mmlu_marketing", "shots": 5, "first": 200}])
     ours = evaluate(work / "mmlu")
-    options = ("--tasks", "mmlu_marketing", "--num_fewshot", 5, "--limit", 200, "--batch_size", BATCH_SIZE)
-    theirs, samples, _ = lm_eval_command(data, model, work / "peer", *options)
+    options = ("--tasks", "mmlu_marketing", "--num_fewshot", 5, "--limit", 200, "--batch_size")
+    tries = {size: lm_eval_command(data, model, work / f"peer-{size}", *options, size) for size in BATCH_SIZES}
+    best = min(tries, key=lambda size: tries[size][0].seconds)
+    theirs, samples, _ = tries[best]
     require_same_documents(work / "mmlu", samples)
     label = "`prepare` to `result`, SmolLM2-135M, 200 five-shot MMLU questions"
-    yield Line(label, ours, f"`lm_eval`, batches of {BATCH_SIZE}", theirs, "5x")
+    yield Line(label, ours, f"`lm_eval`, batches of {best}", theirs, "5x")
 
     # A small model, so that the weights do not hide what the documents take.
     for first in (230, 2300):
