@@ -1,18 +1,28 @@
 """Every test gets a folder, a configuration and a key of its own, and never sees the user's."""
 
+import gc
 import os
 import signal
 
 import pytest
 from hypothesis import settings
 
+from artifactstore.machine import cores
+
 # Tests run side by side, where OpenMP's spinning threads would only slow each other down.
 os.environ["OMP_NUM_THREADS"] = "1"
 # A suite that a shell started in the background would hand down an ignored SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# As the command does: each full collection searches all that torch and transformers have made.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since the tests of deadlines and of Slurm mostly wait."""
+    return cores() + 1
 
 
 def pytest_runtest_setup(item):

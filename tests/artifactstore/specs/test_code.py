@@ -28,37 +28,50 @@ def source_of(name):
     return evaluator_source(entry_point(name))
 
 
-def after_editing(file, old, new):
-    """Which built-in evaluators a copy of artstore approves anew, and which it computes anew, once it is edited."""
+@pytest.fixture(scope="module")
+def before():
+    return {name: source_of(name) for name in EVALUATORS}
+
+
+def after_editing(*edits):
+    """The source of each built-in evaluator, as a copy of artstore with these edits binds it."""
     for package in ("artifactstore", "evaluators", "manifests"):
         shutil.copytree(REPOSITORY / package, package, ignore=shutil.ignore_patterns("__pycache__"))
-    text = Path(file).read_text()
-    assert old in text
-    Path(file).write_text(text.replace(old, new, 1) if old else text + new)
-    edited = json.loads(subprocess.run([sys.executable, "-c", PRINT_SOURCES], capture_output=True, check=True).stdout)
-    sources = {name: source_of(name) for name in EVALUATORS}
-    return tuple(
-        {name for name, source in sources.items() if edited[name][part] != getattr(source, part)}
-        for part in ("modules", "computing")
-    )
+    for file, old, new in edits:
+        text = Path(file).read_text()
+        assert old in text
+        Path(file).write_text(text.replace(old, new, 1) if old else text + new)
+    return json.loads(subprocess.run([sys.executable, "-c", PRINT_SOURCES], capture_output=True, check=True).stdout)
 
 
-@pytest.mark.parametrize(
-    ("file", "old", "new"),
-    [
+def changed(part, before, after):
+    return {name for name, source in before.items() if after[name][part] != getattr(source, part)}
+
+
+def test_words_figures_statistics_and_planning_need_a_new_approval_and_no_new_chunk(before):
+    edits = [
         ("evaluators/verdicts.py", "No clear difference", "Too close to call"),
         ("evaluators/statistics.py", "SIGNIFICANCE / 2", "SIGNIFICANCE / 4"),
         ("evaluators/paired.py", "", "\nMOST_FIGURES = 1\n"),
         ("evaluators/engine/survey.py", "2048", "1024"),
         ("evaluators/engine/forward.py", "", "\n# A remark.\n"),
         ("evaluators/engine/loading.py", "does not fit on", "is too large for"),
-    ],
-)
-def test_words_figures_statistics_and_planning_need_a_new_approval_and_no_new_chunk(file, old, new):
-    approved_anew, computed_anew = after_editing(file, old, new)
+    ]
 
-    assert "matched-nll" in approved_anew
-    assert computed_anew == set()
+    after = after_editing(*edits)
+
+    approved_anew = after["matched-nll"]["modules"].items() - before["matched-nll"].modules.items()
+    assert {name for name, _ in approved_anew} == {file.removesuffix(".py").replace("/", ".") for file, *_ in edits}
+    assert changed("computing", before, after) == set()
+
+
+def test_the_types_of_records_are_in_no_key(before):
+    after = after_editing(
+        ("manifests/spec.py", "    scale: float", "    dtype: str | None = None\n    scale: float"),
+        ("manifests/result.py", "0.05", "0.01"),
+    )
+
+    assert changed("computing", before, after) == set()
 
 
 @pytest.mark.parametrize(
@@ -67,15 +80,13 @@ def test_words_figures_statistics_and_planning_need_a_new_approval_and_no_new_ch
         ("evaluators/engine/model.py", "", "\ntorch.set_float32_matmul_precision('medium')\n", ON_THE_ENGINE),
         ("artifactstore/token_table.py", 'id=line["id"]', 'id=line["id"].lower()', set(EVALUATORS)),
         ("artifactstore/slices/tokenizer.py", "local_files_only", "use_fast", {"generate", "marker"}),
-        ("manifests/spec.py", "    scale: float", "    dtype: str | None = None\n    scale: float", set()),
-        ("manifests/result.py", "0.05", "0.01", set()),
     ],
 )
-def test_code_that_computes_is_in_the_key_of_exactly_the_evaluators_that_run_it(file, old, new, evaluators):
-    approved_anew, computed_anew = after_editing(file, old, new)
+def test_code_that_computes_is_in_the_key_of_exactly_the_evaluators_that_run_it(before, file, old, new, evaluators):
+    after = after_editing((file, old, new))
 
-    assert computed_anew == evaluators
-    assert approved_anew >= evaluators
+    assert changed("computing", before, after) == evaluators
+    assert changed("modules", before, after) >= evaluators
 
 
 def test_the_spec_binds_no_other_evaluator():
@@ -85,8 +96,8 @@ def test_the_spec_binds_no_other_evaluator():
     assert not [name for name in modules if "marker" in name]
 
 
-def test_only_libraries_that_compute_are_pinned():
-    libraries = {name: set(source_of(name).libraries) for name in EVALUATORS}
+def test_only_libraries_that_compute_are_pinned(before):
+    libraries = {name: set(source.libraries) for name, source in before.items()}
 
     assert libraries["matched-nll"] == {"numpy", "peft", "torch", "transformers"}
     assert libraries["chess"] == libraries["matched-nll"] | {"chess"}
