@@ -242,7 +242,9 @@ def test_a_power_cut_at_any_step(job, big_batch, monkeypatch, impatient):
     assert job.is_done(restored(trace.after_power_cut(trace.moments[-1])))
 
 
-def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
+def interrupted_at_each_flush(run, then):
+    """For each flush of `run`, the store and its trace once `run` was interrupted there and `then` has followed."""
+
     def interrupt_flush(inode):
         interrupt(inode)
         trace.flushed(inode)
@@ -252,15 +254,20 @@ def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
 
     flushes, store = [], fresh_store()
     with steps(flushed=flushes.append):
-        job.run(store)
+        run(store)
     for number in range(len(flushes)):
         store, interrupt = fresh_store(), at_step(number, die)
         with closing(Trace(store.root)) as trace:
             with steps(flushed=interrupt_flush):
                 with pytest.raises(KeyboardInterrupt):
-                    job.run(store)
-                job.run(store)
-            trace.note()
+                    run(store)
+                then(store)
+            yield store, trace
+
+
+def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
+    for _, trace in interrupted_at_each_flush(job.run, then=job.run):
+        trace.note()
         after = restored(trace.after_power_cut(trace.moments[-1]))
         assert job.is_done(after)
         assert after.verify().ok
@@ -269,27 +276,14 @@ def test_a_retry_flushes_what_the_interrupted_try_did_not(job, impatient):
 @pytest.mark.parametrize("job", [Unpacking], indirect=True)
 @pytest.mark.parametrize("command", ["prune", "rm"])
 def test_a_base_is_not_freed_on_the_strength_of_a_plain_file_that_was_never_flushed(job, command, impatient):
-    def flush(inode):
-        interrupt(inode)
-        trace.flushed(inode)
+    def free_the_base(store):
+        getattr(store, command)("run@v1")
+        if command == "rm":
+            store.gc()
 
-    def die():
-        raise KeyboardInterrupt
-
-    flushes, store = [], fresh_store()
-    with steps(flushed=flushes.append):
-        store.unpack("run@v2")
-    for number in range(len(flushes)):
-        store, interrupt = fresh_store(), at_step(number, die)
-        with closing(Trace(store.root)) as trace:
-            with steps(flushed=flush):
-                with pytest.raises(KeyboardInterrupt):
-                    store.unpack("run@v2")
-                getattr(store, command)("run@v1")
-                if command == "rm":
-                    store.gc()
-            trace.flushed((store.root / "packed").stat().st_ino)  # the disk may save a deletion whenever it likes
-            trace.note()
+    for store, trace in interrupted_at_each_flush(lambda store: store.unpack("run@v2"), then=free_the_base):
+        trace.flushed((store.root / "packed").stat().st_ino)  # the disk may save a deletion whenever it likes
+        trace.note()
         assert contents(restored(trace.after_power_cut(trace.moments[-1])).resolve("run@v2")) == job.FILES[1]
 
 
