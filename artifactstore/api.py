@@ -196,10 +196,11 @@ class Store:
             (baseline, *candidates), data, task, evaluator, tokenizer, params, set, gate, budget, title, keys
         )
         if report:
-            from artifactstore.report.report import require_replaceable
+            from artifactstore.report.report import REPORT_FILE
 
-            require_replaceable(Path(report))
+            REPORT_FILE.require_replaceable(Path(report))
         require_present(self._folder.if_any(), asked, Path(save) if save else None)
+        self.keys.own(key)  # now, since storing the models can take hours
         with head_start(DeviceRequest(devices, jobs)) as start:
             prepared = prepare_comparison(self._folder.open(create=True), asked, Path(save) if save else None, start)
             sealed = self._approve_and_eval(prepared, yes=yes, confirm=confirm, key=key, devices=devices, jobs=jobs)
@@ -599,7 +600,7 @@ class Store:
 
             with Sync(volume, document, runner, open_remote(str(sync), volume, to_write=True)) as syncing:
                 sealed = run(joined=syncing.joined)
-        return self._with_caveats(sealed) if sealed else self.result(document)
+        return self._annotated(sealed) if sealed else self.result(document)
 
     def work(
         self,
@@ -616,7 +617,7 @@ class Store:
 
         wanted = self._fresh(only) if only else None
         outcomes = work(self._volume, self.keys.own(key), DeviceRequest(devices, jobs), only=wanted, watch=watch)
-        return (each if isinstance(each, ArtstoreError) else self._with_caveats(each) for each in outcomes)
+        return (each if isinstance(each, ArtstoreError) else self._annotated(each) for each in outcomes)
 
     def submit(
         self,
@@ -671,7 +672,7 @@ class Store:
         from artifactstore.results.find import find_result
         from artifactstore.specs.history import staleness
 
-        sealed = self._with_caveats(find_result(self._volume, _ref(spec)))
+        sealed = self._annotated(find_result(self._volume, _ref(spec)))
         file = _file(spec)
         return replace(sealed, stale=staleness(self._volume, self.spec(sealed.result.spec), file)) if file else sealed
 
@@ -681,16 +682,18 @@ class Store:
 
         return results(self._volume, model, slice)
 
-    def _with_caveats(self, sealed: SealedResult) -> SealedResult:
+    def _annotated(self, sealed: SealedResult) -> SealedResult:
         from artifactstore.caveats import caveats_of
+        from artifactstore.specs.history import model_sources
 
         def html() -> str:
             from artifactstore.report.notebook import result_html
 
             return result_html(spec, sealed.result)
 
-        spec = self.spec(sealed.result.spec).spec
-        return replace(sealed, caveats=caveats_of(spec, sealed.result), _repr_html_=html)
+        spec, known = self.spec(sealed.result.spec).spec, model_sources(self._volume, sealed.result.spec)
+        sources = {model.name: known[model.name].name for model in spec.models if model.name in known}
+        return replace(sealed, caveats=caveats_of(spec, sealed.result), sources=sources, _repr_html_=html)
 
     def audit(self, ref: SpecRef, trust: Sequence[Path | str] = ()) -> Audit:
         """Check a result's chain offline. Public keys in `trust`, as files or lines, replace this store's own."""
@@ -738,10 +741,10 @@ class Store:
         `text=True` quotes rows, and `text=False` hides even their ids and groups.
         An `output` that `save` would refuse is refused before the audit, which may hash for minutes.
         """
-        from artifactstore.report.report import make_report, require_replaceable
+        from artifactstore.report.report import REPORT_FILE, make_report
 
         if output:
-            require_replaceable(Path(output))
+            REPORT_FILE.require_replaceable(Path(output))
         if not trust:
             self.result(spec)  # adopts a pulled result, or says how to
         return make_report(self._volume, self.audit(spec, trust), text=text)

@@ -26,6 +26,11 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def with_short_commits(text: str) -> str:
+    """Each pinned Hub address with only the start of its commit."""
+    return re.sub(r"(?<=@[0-9a-f]{8})[0-9a-f]{32}\b", "", text)
+
+
 def quoted(value: object) -> str:
     """A setting as JSON writes it, cut short if it is long."""
     text = json.dumps(value, ensure_ascii=False)

@@ -10,7 +10,7 @@ from artifactstore.approval.keys import PublicKey, SigningKey
 from artifactstore.approval.late_gate import is_late_gate
 from artifactstore.approval.signing import SignedApproval, sign
 from artifactstore.approval.trust import Trust
-from artifactstore.outputs import write_whole
+from artifactstore.outputs import require_folder_of, write_whole
 from artifactstore.specs.history import earlier_specs, require_prepared
 from artifactstore.specs.registry import require_current, why_outdated
 from artifactstore.store import records
@@ -106,8 +106,7 @@ def approve(
 def approve_to_file(
     file: Path, document: SpecDocument, key: SigningKey, lasts: float, *, again: bool, ask: Callable[[], bool]
 ) -> None:
-    if not file.parent.is_dir():
-        raise BadInputError(f"There is no folder {file.parent}", hint="Make it, or name another file after -o.")
+    require_folder_of(file)
     _require_replaceable(file, key.public)
     late_gate = ask()
     _require_replaceable(file, key.public)

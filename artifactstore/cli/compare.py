@@ -37,7 +37,6 @@ _REWORDED = {
     r"`chat = true`( on a slice)?": "--chat",
     r"`(id|quoting) = false`": r"--no-\1",
     r"Raise limits\.budget and prepare again": "Raise --budget",
-    r"with -o\b": "with --report",
     r"`artstore init` writes a recipe that shows each form": "See `artstore compare --help`",
     r"Paths are relative to the recipe": "Paths start from the working folder",
     r"that the recipe names": "that the options name",

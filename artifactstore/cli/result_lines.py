@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from artifactstore.cli.summary import gate_words
+from artifactstore.cli.summary import gate_words, source_words
 from artifactstore.terminal import table
 from artifactstore.text import day, interval, number, printable
-from manifests.digest import PREFIX, Digest, short
+from manifests.digest import short
 
 if TYPE_CHECKING:
     from artifactstore.api import Line
@@ -52,10 +52,7 @@ def _row(line: "Line") -> tuple[str, ...]:
 
 
 def _model(name: str, source: str | None, *remarks: str) -> str:
-    """With its source, unless its name says as much."""
-    source = (source or name).removeprefix("store:")
-    source = short(Digest(source)) if source.startswith(PREFIX) else source
-    known = [*([] if name.endswith((source, source.replace("@", "."))) else [source]), *remarks]
+    known = [*source_words(name, source), *remarks]
     return f"{name} ({', '.join(known)})" if known else name
 
 

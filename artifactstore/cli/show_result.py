@@ -1,12 +1,13 @@
 """A sealed result on a terminal, as `compare`, `eval` and `result` print it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from artifactstore import leaders
 from artifactstore.breakdowns import BreakdownTable, breakdown_tables
 from artifactstore.cli.app import App
+from artifactstore.cli.summary import source_words
 from artifactstore.terminal import page_width, paragraph, table
 from artifactstore.text import count, interval, number
 from manifests.digest import short
@@ -34,6 +35,7 @@ def show_result(app: App, sealed: "SealedResult") -> None:
 def _result_lines(sealed: "SealedResult") -> Iterator[str]:
     result = sealed.result
     yield f"Result {short(sealed.artifact.digest)} of spec {short(result.spec)} ({result.evaluator})"
+    yield from _models(sealed.sources)
     yield from (leads := [line for lead in leaders.leads(result) for line in ("", *paragraph(lead))])
     long_rankings = {each.slice: each for each in result.rankings if len(each.places) > MOST_IN_WORDS}
     for name in dict.fromkeys(cell.slice for cell in result.cells):
@@ -52,6 +54,12 @@ def _result_lines(sealed: "SealedResult") -> Iterator[str]:
     if remarks := list(_remarks(sealed)):
         yield ""
         yield from (line for remark in remarks for line in paragraph(remark))
+
+
+def _models(sources: Mapping[str, str]) -> list[str]:
+    """What the names stand for. Of many models, only the baseline is given."""
+    names = list(sources)[: 1 if len(sources) > MOST_SIDE_BY_SIDE else None]
+    return [f"  {name} is {source}" for name in names for source in source_words(name, sources[name])]
 
 
 def _metrics(slice_name: str, cells: Sequence[CellResult]) -> list[str]:

@@ -1,10 +1,11 @@
-"""What the commands say of an artifact in short."""
+"""What the commands say of an artifact, a model or a gate in short."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from artifactstore.api import Artifact
-from artifactstore.text import count, number
+from artifactstore.text import count, number, with_short_commits
+from manifests.digest import PREFIX, Digest, short
 from manifests.slice_source import SOURCE
 
 _OF_TRAINING = {"step": "step", "training_loss": "training loss", "run": "run"}
@@ -32,6 +33,13 @@ def summary_of(artifact: Artifact, names: Sequence[str]) -> dict[str, Any]:
 def gate_words(gate: str | None) -> str:
     """One that failed must catch the eye."""
     return gate.upper() if gate in ("not met", "unchecked") else gate or "-"
+
+
+def source_words(name: str, source: str | None) -> list[str]:
+    """Where a model is from, unless its name says as much."""
+    source = with_short_commits(source or name).removeprefix("store:")
+    source = short(Digest(source)) if source.startswith(PREFIX) else source
+    return [] if name.endswith((source, source.replace("@", "."))) else [source]
 
 
 def training(facts: Mapping[str, Any], names: Sequence[str]) -> list[str]:

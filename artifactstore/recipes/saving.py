@@ -7,32 +7,27 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from artifactstore.outputs import is_unedited, write_marked
+from artifactstore.outputs import MarkedOutput
 from manifests.errors import BadInputError
 
-_MARK = "# Written by artstore compare, which replaces it only while it is unedited: {}\n"
+_SAVED = MarkedOutput(
+    "a recipe as `compare` saved it", "# Written by artstore compare, which replaces it only while it is unedited: {}"
+)
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def require_savable(file: Path) -> None:
     if file.suffix != ".toml":
         raise BadInputError(f"{file} cannot be a recipe's name", hint="End it in .toml.")
-    if not file.parent.is_dir():
-        raise BadInputError(f"There is no folder {file.parent}", hint="Make it, or save the recipe in another.")
-    if file.exists() and not is_unedited(file, _MARK):
-        raise BadInputError(
-            f"{file} exists, and is not a recipe as `compare` saved it",
-            hint="It was left as it is. Save under another name, or move this one away.",
-        )
+    _SAVED.require_replaceable(file)
 
 
 def save_recipe(file: Path, recipe: Mapping[str, Any]) -> None:
     """The recipe's paths start from the working folder."""
-    require_savable(file)
     folder = os.path.relpath(Path.cwd(), file.parent.resolve())
-    text = "\n".join(_lines(recipe if folder == "." else {"folder": folder, **recipe})) + "\n\n"
+    text = "\n".join(_lines(recipe if folder == "." else {"folder": folder, **recipe})) + "\n"
     try:
-        write_marked(file, text.encode(), _MARK)
+        _SAVED.write(file, text)
     except UnicodeEncodeError:
         raise BadInputError(f"{file} would hold a name that is not UTF-8", hint="Rename that file.") from None
 

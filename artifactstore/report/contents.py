@@ -4,7 +4,6 @@ First come its title, the verdict and what a reader must know before trusting ei
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,7 @@ from artifactstore.breakdowns import breakdown_tables
 from artifactstore.caveats import caveats_of
 from artifactstore.report.known_as import KnownAs
 from artifactstore.slices.prior_use import held_out_finding
-from artifactstore.text import count, day, number, shorten
+from artifactstore.text import count, day, number, shorten, with_short_commits
 from manifests.digest import short
 from manifests.result import CellResult, Comparison, Estimate, GateCheck, Ranking, Result, with_caveats
 from manifests.spec import Model, Spec
@@ -54,7 +53,7 @@ def names(spec: Spec, result: Result, known: KnownAs) -> str:
         (name, text) for name, text in known.models.items() if name in foremost or len(spec.models) <= MOST_SIDE_BY_SIDE
     ]
     said = "; ".join(f"{name} is {text}" for name, text in [*models, *list(known.slices.items())[:MOST_VERDICTS]])
-    return re.sub(r"(?<=@[0-9a-f]{8})[0-9a-f]{32}\b", "", said)  # the tables have a Hub commit in full
+    return with_short_commits(said)  # the tables have a Hub commit in full
 
 
 def verdicts(result: Result) -> list[str]:

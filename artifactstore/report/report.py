@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from artifactstore.audit import Audit
-from artifactstore.outputs import is_unedited, write_marked
+from artifactstore.outputs import MarkedOutput
 from artifactstore.report.excerpts import Excerpt, read_excerpts
 from artifactstore.report.known_as import KnownAs, known_as
 from artifactstore.report.markdown import markdown_of
@@ -22,14 +22,13 @@ from artifactstore.results.row_text import has_private_labels
 from artifactstore.store.artifacts import Artifact, load_artifact
 from artifactstore.store.specs import load_spec
 from artifactstore.store.volume import Volume
-from manifests.errors import BadInputError
 from manifests.result import Result
 from manifests.spec import Spec
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_MARK = "<!-- artstore report {} -->\n"
+REPORT_FILE = MarkedOutput("an earlier report as artstore wrote it", "<!-- artstore report {} -->")
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +61,7 @@ class Report:
     def save(self, file: Path | str, *, markdown: bool = False) -> bool:
         """Write the page, or the tables if asked or if the name ends in `.md`. True if the file quotes rows."""
         markdown = markdown or Path(file).suffix.lower() == ".md"
-        write_report(Path(file), self.markdown() if markdown else self.html())
+        REPORT_FILE.write(Path(file), self.markdown() if markdown else self.html())
         return not markdown and any(each.quotes for each in (self.excerpts or {}).values())
 
 
@@ -77,18 +76,3 @@ def make_report(store: Volume, audit: Audit, *, text: bool | None) -> Report:
     excerpts = read_excerpts(store, spec, result, artifact, quote=bool(text)) if labels else None
     known = known_as(store, document, files_too=False), known_as(store, document, files_too=True) if text else None
     return Report(shown_spec(spec), result, shown_audit(audit, sealed, result, spec), excerpts, artifact, *known)
-
-
-def require_replaceable(file: Path) -> None:
-    if not file.parent.is_dir():
-        raise BadInputError(f"There is no folder {file.parent}", hint="Make it, or name another file with -o.")
-    if file.exists() and not is_unedited(file, _MARK):
-        raise BadInputError(
-            f"{file} exists, and is not an earlier report as artstore wrote it",
-            hint="It was left as it is. Name another file with -o, or move this one away.",
-        )
-
-
-def write_report(file: Path, text: str) -> None:
-    require_replaceable(file)
-    write_marked(file, text.encode() + b"\n", _MARK)

@@ -5,7 +5,7 @@ store's own only once it is adopted. Naming a result's own digest gives its file
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -40,6 +40,7 @@ class SealedResult:
     artifact: Artifact
     result: Result
     caveats: tuple[Caveat, ...] = ()  # the API fills these in
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the models, if known here
     stale: str | None = None  # says that the recipe has changed since, where that was looked at
     _repr_html_: Callable[[], str | None] = field(default=lambda: None, compare=False)  # for a notebook
 

@@ -62,7 +62,7 @@ def test_with_json_every_error_is_json(arguments):
         (["approve", "baseline"], "is a folder", "artstore prepare"),
         (["prepare", "baseline"], "is a folder, not a recipe", "artstore init"),
         (["prepare", "spec.json"], "is not a recipe", "artstore approve"),
-        (["approve", "spec.json", "-o", "absent/approval.json"], "There is no folder absent", "-o"),
+        (["approve", "spec.json", "-o", "absent/approval.json"], "There is no folder absent", "Make it"),
         (["add", "https://huggingface.co/a/b"], "https://huggingface.co/a/b does not exist", "hf://"),
     ],
 )

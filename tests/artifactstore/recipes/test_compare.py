@@ -197,7 +197,10 @@ def test_only_its_own_unedited_recipe_is_replaced(lab):
 
     for file in ("saved.toml", "by-hand.toml"):
         assert "was left as it is" in in_this_process(*BOTH, "--save", file, "--yes").error
-    assert "with --report" in in_this_process(*BOTH, "--report", "rows.jsonl", "--yes").error
+    assert (
+        "rows.jsonl exists, and is not an earlier report"
+        in in_this_process(*BOTH, "--report", "rows.jsonl", "--yes").error
+    )
     assert Path("saved.toml").read_text() == edited
     assert "candidate" in edited
 
@@ -347,6 +350,18 @@ def test_no_option_of_slice_clashes_with_one_of_compare():
     flags = [flag for option in compare_command.params for flag in option.opts]
 
     assert len(flags) == len(set(flags))
+
+
+def test_a_missing_key_is_reported_before_a_store_is_made():
+    refused = in_this_process(*BOTH, "--key", "absent", "--store", "new", "--yes")
+
+    assert "There is no key" in refused.error and not Path("new").exists()
+
+
+def test_the_result_says_which_model_is_the_baseline(lab):
+    os.rename("baseline", "last-week")
+
+    assert "(toy)\n  baseline is last-week\n\n" in artstore("compare", "last-week", *BOTH[2:], "--yes").stdout
 
 
 def test_a_missing_file_makes_no_store(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from artifactstore.report.report import write_report
+from artifactstore.report.report import REPORT_FILE
 from manifests.errors import BadInputError
 from manifests.rows import Row
 from tests.support.cli import artstore, artstore_json
@@ -97,10 +97,10 @@ def test_a_file_that_is_not_a_report_is_refused_before_any_work():
 
 def test_an_earlier_report_is_replaced_and_keeps_its_permissions(tmp_path):
     file = tmp_path / "report.html"
-    write_report(file, "first")
+    REPORT_FILE.write(file, "first")
     file.chmod(0o600)
 
-    write_report(file, "second")
+    REPORT_FILE.write(file, "second")
 
     assert file.read_text().startswith("second") and file.stat().st_mode & 0o777 == 0o600
     assert list(tmp_path.iterdir()) == [file]
@@ -109,12 +109,12 @@ def test_an_earlier_report_is_replaced_and_keeps_its_permissions(tmp_path):
 @pytest.mark.parametrize("edit", ["# My model\n{}", "{}\nMore about it."])
 def test_a_report_that_was_edited_is_kept(tmp_path, edit):
     file = tmp_path / "README.md"
-    write_report(file, "tables")
+    REPORT_FILE.write(file, "tables")
     edited = edit.format(file.read_text())
     file.write_text(edited)
 
     with pytest.raises(BadInputError, match="not an earlier report"):
-        write_report(file, "new tables")
+        REPORT_FILE.write(file, "new tables")
     assert file.read_text() == edited
 
 
