@@ -80,8 +80,8 @@ class Questions:
             self._refuse_unnamed_prompt(values, required=True)
         # In a table a list is text, and a template would take its first character for its first choice.
         lists = {name: _parsed(values[name]) for name in self._list_columns(values) if not typed}
-        row, bare = make(values, values | lists)
-        row = self._finished(row, answers)
+        made = make(values, values | lists)
+        row, bare = self._finished(made.row, answers), made.bare
         if not shared and row.choices:
             self._require_prompt_like_the_others(row)
         # A split must put a pair where it does when the file is sliced for training, with no keys.

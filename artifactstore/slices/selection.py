@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 from artifactstore.slices.recipe import RowsRecipe
@@ -24,7 +25,7 @@ def select(
 ) -> Iterator[Row]:
     """Apply `split`, `sample` and `first`, keeping the source's order."""
     with closing(source):
-        rows: Iterator[Row] = (each.row for each in source)
+        rows: Iterator[Row] = map(attrgetter("row"), source)
         if recipe.split:
             rows = take_part(store, source, recipe, left_out, work / "part.jsonl")
         if recipe.sample:

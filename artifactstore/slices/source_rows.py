@@ -245,7 +245,7 @@ class _FromFiles:
                 advance(number - self.shown)
                 self.shown = number
             try:
-                if filtering and not reading.where(values):
+                if filtering and not (reading.skimmed or reading.where(values)):
                     reading.left_out[UNMATCHED] += 1
                     continue
                 if self.questions:
@@ -277,8 +277,8 @@ class _FromFiles:
         return SourceRow(with_breakdown_values(row, self.recipe.by_columns, values) if self.recipe.by else row, bare)
 
     def _note_id(self, name: str) -> None:
-        self.id_hashes.append(hash(name))
-        if hash(name) not in self.suspects:
+        self.id_hashes.append(hashed := hash(name))
+        if hashed not in self.suspects:
             return
         if name in self.suspect_ids:
             raise BadInputError(

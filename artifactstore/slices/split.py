@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
+from msgspec.structs import astuple
 
 from artifactstore.slices.recipe import RowsRecipe, Split
 from artifactstore.slices.stored import content_key, holds_rows, read_batches, rows_in, write_rows
@@ -32,7 +33,7 @@ _EQUAL = "equal to a training row of the split"
 _BY_CHANCE = 1e-3  # rows that are less likely than this to lie in one part are taken to have been split
 
 
-class SourceRow(NamedTuple):
+class SourceRow(msgspec.Struct, frozen=True, gc=False):
     row: Row
     bare: Row | None  # as it is without the template; None if the template makes its prompt from several columns
 
@@ -50,7 +51,7 @@ def take_part(
         return
     rows = chain([first], source)
     if split.version == 1 or (first.row.group is None and not recipe.template):
-        for row, bare in rows:
+        for row, bare in map(astuple, rows):
             if _part(split, _said(bare if bare and row.choices and not recipe.template else row)) == split.part:
                 yield row
             else:
@@ -114,7 +115,7 @@ class _Division:
         self._keys = {"train": array("q"), split.part: array("q")}  # two for each row: finished, and bare
 
     def taken(self, rows: Iterable[SourceRow]) -> Iterator[Row]:
-        for row, bare in rows:
+        for row, bare in map(astuple, rows):
             part, key = _part(self.split, _deciding(row, bare)), _said(row)
             bare_key = key if bare is None or bare is row else _said(bare)
             self.old_sizes[_part(self.split, key)] += 1

@@ -38,6 +38,7 @@ from manifests.samples import Answer, origin_of
 from manifests.spec import Slice, Task, Tokens
 
 _OF_ANOTHER = "from another model's samples"
+_BATCHES_UNCOLLECTED = 8
 
 
 @dataclass
@@ -56,7 +57,7 @@ class TokenCounts:
 
 def encode_slice(store: Volume, bound: Slice, encoder: Encoder, counts: TokenCounts) -> Iterator[list[TokenRow]]:
     with track(f"Tokenising {bound.name}", bound.rows, "rows") as advance, collector_paused():
-        for batch in read_batches(resolve(store, bound.artifact)):
+        for batches, batch in enumerate(read_batches(resolve(store, bound.artifact)), start=1):
             with about(f"Slice {bound.name}"):
                 encoded = list(encoder.encode([(number, as_read(row)) for number, row in batch]))
             rows = [row for row in encoded if not isinstance(row, str)]
@@ -67,8 +68,8 @@ def encode_slice(store: Volume, bound: Slice, encoder: Encoder, counts: TokenCou
             if rows:
                 yield rows
             advance(len(batch))
-            del encoded, rows
-            gc.collect(0)  # an encoder's own cycles must not pile up
+            if batches % _BATCHES_UNCOLLECTED == 0:
+                gc.collect(0)  # an encoder's own cycles must not pile up
 
 
 class SliceInputs:

@@ -119,6 +119,7 @@ class Reading:
     left_out: Counter[str] = field(default_factory=Counter)
     rows: int = 0  # the raw rows so far, with those that did not match `where`
     may_skim: bool = False  # a reader may count rows that do not match `where`, and not give them
+    skimmed: bool = False  # it has done so for the row that it now gives, which is therefore known to match
 
     def pass_over(self, rows: int) -> None:
         """Count raw rows that do not match `where`."""

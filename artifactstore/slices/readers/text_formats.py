@@ -143,7 +143,9 @@ def read_jsonl(file: SourceFile, reading: Reading) -> Iterator[RawRow]:
     skim = _skimmer(reading.where)
     for block in file.blocks(reading.recipe.encoding):
         after = first  # the first line that is not yet accounted for
-        for number, line in compress(enumerate(block, first), skim(block) if reading.may_skim else repeat(True)):
+        matching = skim(block) if reading.may_skim else None
+        reading.skimmed = matching is not None
+        for number, line in compress(enumerate(block, first), matching or repeat(True)):
             if number > after:
                 reading.pass_over(number - after)
             after = number + 1
@@ -156,10 +158,11 @@ def read_jsonl(file: SourceFile, reading: Reading) -> Iterator[RawRow]:
             yield number, value if type(value) is dict else _as_object(file, number, value)
         if (first := first + len(block)) > after:
             reading.pass_over(first - after)
+    reading.skimmed = False  # the next file may have another reader
 
 
-def _skimmer(where: Where) -> Callable[[Sequence[str]], Iterable[bool]]:
-    """Says which lines may match, from only the columns of `where`. If one is out of the ordinary, all may."""
+def _skimmer(where: Where) -> Callable[[Sequence[str]], list[bool] | None]:
+    """Says which lines match, from only the columns of `where`, unless one of them is out of the ordinary."""
     names = {f"column{number}": name for number, name in enumerate(where.tests)}
     # Without truth values, which would be taken for the numbers that they equal.
     fields = [(name, int | float | str | None) for name in names]
@@ -169,11 +172,11 @@ def _skimmer(where: Where) -> Callable[[Sequence[str]], Iterable[bool]]:
     def matches(skimmed: msgspec.Struct) -> bool:
         return where(dict(zip(where.tests, msgspec.structs.astuple(skimmed), strict=True)))
 
-    def skim(lines: Sequence[str]) -> Iterable[bool]:
+    def skim(lines: Sequence[str]) -> list[bool] | None:
         try:
             return list(map(matches, map(decode, lines)))
         except (msgspec.DecodeError, RecursionError, BadInputError):
-            return repeat(True)
+            return None
 
     return skim
 
