@@ -16,7 +16,7 @@ import importlib.util
 import symtable
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint
 from typing import Literal, NamedTuple
@@ -165,8 +165,7 @@ class _Module:
         package = name if found.submodule_search_locations is not None else name.rpartition(".")[0]
         # A compiled extension has no syntax, so its bytes stand in.
         text = self.source if (found.origin or "").endswith(".py") else f"_ = {digest_of(self.source)!r}"
-        statements = (each for each in ast.parse(text, found.origin or name).body if not _is_inert(each))
-        self.parts = [_Part(each, package) for statement in statements for each in _one_import_each(statement)]
+        self.parts = _parts_of(text, found.origin or name, package)
 
     def defining(self, names: Iterable[str]) -> list[_Part]:
         wanted = set(names)
@@ -181,6 +180,12 @@ class _Module:
 
     def digest_of(self, wanted: set[_Part]) -> Digest:
         return digest_of("\0".join(word for part in self.parts if part in wanted for word in part.syntax.code).encode())
+
+
+@lru_cache(512)  # a program that prepares many specs reads each source anew, and parses it once
+def _parts_of(text: bytes | str, file: str, package: str) -> tuple[_Part, ...]:
+    statements = (each for each in ast.parse(text, file).body if not _is_inert(each))
+    return tuple(_Part(each, package) for statement in statements for each in _one_import_each(statement))
 
 
 def _one_import_each(statement: ast.stmt) -> Iterator[ast.stmt]:
