@@ -49,6 +49,7 @@ class Lab:
         monkeypatch.setenv("PYTHONPATH", str(self.plugin.parent), prepend=os.pathsep)
         monkeypatch.setenv("TOY_TRACE", str(self._trace))
         self._monkeypatch = monkeypatch
+        self.inject("no_pandas", "pandas")
         self.store = Store(folder / ".artstore")
 
     def write_recipe(self, *, models=("baseline", "candidate"), rows=4, name="artstore", **sections):
@@ -66,7 +67,7 @@ class Lab:
 
     def inject(self, condition, module):
         """Have every process that starts from now on find a file of `conditions/` as this module."""
-        (folder := self.folder / condition).mkdir()
+        (folder := self.plugin.parent / condition).mkdir()
         shutil.copy(Path(__file__).with_name("conditions") / f"{condition}.py", folder / f"{module}.py")
         self._monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 

@@ -1,11 +1,13 @@
 """A fault at any I/O step leaves the source untouched and everything visible whole, and the retry succeeds."""
 
 import errno
+import multiprocessing
 import os
 import random
 import shutil
 import signal
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -147,14 +149,21 @@ class BringingBack(Pruning):
         return not (first := store.resolve("back")).pruned and contents(first) == self.FILES[0]
 
 
-@pytest.fixture(params=[Adding, Sealing, Collecting, Packing, Unpacking, Pruning, BringingBack])
-def job(request, monkeypatch):
+JOBS = [Adding, Sealing, Collecting, Packing, Unpacking, Pruning, BringingBack]
+
+
+def set_up(kind, monkeypatch):
     monkeypatch.setattr(ingest, "LARGE", 20)
     monkeypatch.setattr(encoding, "SAMPLES", 1)  # further samples would only repeat the same reads
     write_tree("source", NEW)
-    job = request.param()
+    job = kind()
     job.set_up(Store("before"))
     return job
+
+
+@pytest.fixture(params=JOBS)
+def job(request, monkeypatch):
+    return set_up(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -190,15 +199,24 @@ def visible(files):
     return frozenset((path, data) for path, data in files.items() if not path.startswith("leases/"))
 
 
-def test_a_kill_at_any_step(job):
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_kill_at_any_step(kind):
+    """In a new process, since one that has imported torch takes three times as long over so many forks."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        assert fresh.submit(kill_at_each_step, kind).result() > 10
+
+
+def kill_at_each_step(kind):
     def run_until(step):
         with steps(at_step(step, lambda: os.kill(os.getpid(), signal.SIGKILL))):
             job.run(store)
 
-    for step in range(count_steps(job)):
+    job = set_up(kind, pytest.MonkeyPatch())
+    for step in range(total := count_steps(job)):
         store = fresh_store()
         assert exit_code(start_child(run_until, step)) == -signal.SIGKILL
         check_and_retry(job, store)
+    return total
 
 
 @pytest.mark.parametrize(("code", "reads"), [(errno.ENOSPC, False), (errno.EIO, True)], ids=["disk full", "I/O error"])
