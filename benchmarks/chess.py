@@ -11,13 +11,13 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from artifactstore import Store
 from artifactstore.slices.stored import read_rows
 from benchmarks.harness import ARTSTORE, Line, data_file, timed
-from benchmarks.in_process import beside_plain_loop
+from benchmarks.in_process import HAS_BFLOAT16, beside_plain_loop
 from benchmarks.scoring import evaluate
 from evaluators import chess
 
 DUMPS = ("dump_2021-10.pgn", "dump_2026-06_evals.pgn", "dump_2020-10.pgn")
 DISTINCT_GAMES = 1743  # a repeated game would cost us nothing, since shared prefixes are computed once
-
+DTYPE = "bf16-mixed" if HAS_BFLOAT16 else "float32"  # nobody would run the loop in a precision that is emulated
 
 RECIPE = """
 evaluator = "chess"
@@ -27,7 +27,7 @@ baseline = {{ source = "../model.pt", expect = {{ parameters = 85940736 }} }}
 source = "../{source}"
 first = {games}
 [params]
-dtype = "bf16-mixed"
+dtype = "{dtype}"
 legality_games = {legality_games}
 [limits]
 budget = "3h"
@@ -49,9 +49,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
     yield _intake(work)
 
     model, games = chess_model(work), min(256 * scale, DISTINCT_GAMES)
-    yield beside_plain_loop(
-        "86M shape, bf16-mixed, games", chess_recipe(work / "scoring", games, 0), chess, model, "2x"
-    )
+    yield beside_plain_loop(f"86M shape, {DTYPE}, games", chess_recipe(work / "scoring", games, 0), chess, model, "2x")
 
     checked = min(16 * scale, 128)
     label = f"`prepare` to `result`, 86M shape from `.pt`, {games:,} games, legality on {checked}"
@@ -79,5 +77,6 @@ def chess_model(work: Path) -> GPT2LMHeadModel:
 
 def chess_recipe(folder: Path, games: int, legality_games: int, source: str = "games.pgn") -> Path:
     folder.mkdir()
-    (folder / "artstore.toml").write_text(RECIPE.format(source=source, games=games, legality_games=legality_games))
+    recipe = RECIPE.format(source=source, games=games, legality_games=legality_games, dtype=DTYPE)
+    (folder / "artstore.toml").write_text(recipe)
     return folder / "artstore.toml"

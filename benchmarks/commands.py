@@ -1,4 +1,4 @@
-"""Every command of the main job, from the shell and from Python; and what the guardian adds to a bare engine."""
+"""Every main command, from the shell and from Python; and what the guardian adds to a bare engine."""
 
 import json
 import sys
@@ -29,14 +29,27 @@ STEPS: dict[str, Call] = {
     "lineage rows": lambda store: store.lineage("rows"),
     "audit spec.json": lambda store: store.audit("spec.json").require_passed(),
     "report spec.json -o report.html": lambda store: store.report("spec.json").save(Path("report.html")),
+    "results": lambda store: store.results(),
+    "compare distilgpt2 --data rows --param eos=true --yes": lambda store: store.compare(
+        "distilgpt2", data="rows", params={"eos": True}, confirm=lambda review: None
+    ),
+    "reproduce spec.json --rows 10 --yes": lambda store: store.reproduce(
+        "spec.json", rows=10, confirm=lambda review: None
+    ),
+    "push --all ./backup": lambda store: store.back_up("./backup"),
+    "pull ./backup --store second": lambda store: Store("second").pull("./backup"),
+    "pack distilgpt2": lambda store: store.pack("distilgpt2"),
+    "unpack distilgpt2": lambda store: store.unpack("distilgpt2"),
+    "tag distilgpt2 best": lambda store: store.tag("distilgpt2", "best"),
+    "prune distilgpt2 best --yes": lambda store: store.prune("distilgpt2", "best"),
     "rm mean": lambda store: store.rm("mean"),
     "gc": lambda store: store.gc(),
 }
-REPEATS = 3
+ROWS, REPEATS = 40, 3
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
-    models, rows = [downloaded(DISTILGPT2), downloaded(GPT2)], last_words(100 * scale)
+    models, rows = [downloaded(DISTILGPT2), downloaded(GPT2)], last_words(ROWS * scale)
     for folder in (work / "shell", work / "python"):
         write_recipe(folder, models, rows)
         (folder / "model").symlink_to(models[0])
@@ -48,7 +61,8 @@ def run(work: Path, scale: int) -> Iterator[Line]:
             call(store)
         yield Line(f"`{command}`", in_shell, "the Python API", Timing(time.perf_counter() - began))
     yield _beside_bare_engine(work / "shell", len(rows), REPEATS if scale == 1 else 1)
-    yield from _one_row(work / "one-row", models[0])
+    if scale == 1:
+        yield from _one_row(work / "one-row", models[0])
 
 
 def _one_row(folder: Path, model: Path) -> Iterator[Line]:

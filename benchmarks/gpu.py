@@ -12,7 +12,7 @@ import torch
 from chess import Board
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.chess import chess_model, chess_recipe
+from benchmarks.chess import DTYPE, chess_model, chess_recipe
 from benchmarks.harness import Line
 from benchmarks.in_process import DEVICE, beside_plain_loop
 from benchmarks.scoring_inputs import CONTEXT, LLAMA, write_recipe
@@ -47,7 +47,7 @@ def run(work: Path, scale: int) -> Iterator[Line]:
 
     games = _write_random_games(work / "random.jsonl", draw, CHESS_TOKENS * scale)
     model, recipe = chess_model(work), chess_recipe(work / "chess", games, 0, "random.jsonl")
-    yield beside_plain_loop(f"86M shape in bf16-mixed on {DEVICE}, games", recipe, chess, model, "3x on an H100")
+    yield beside_plain_loop(f"86M shape in {DTYPE} on {DEVICE}, games", recipe, chess, model, "3x on an H100")
 
 
 def _write_random_games(file: Path, draw: random.Random, tokens: int) -> int:

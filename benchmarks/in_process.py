@@ -19,11 +19,13 @@ from artifactstore.specs.inputs import InputFiles
 from artifactstore.store.volume import Volume
 from artifactstore.token_table import TokenRow, from_table
 from benchmarks.harness import Line, Timing
+from evaluators.engine.cpu_kernels import on_onednn
 from evaluators.engine.loading import load_models
 from evaluators.engine.model import Model
 from manifests.spec import Spec
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_BFLOAT16 = DEVICE == "cuda" or on_onednn(torch.device("cpu"), torch.bfloat16)
 BATCH = 8
 IGNORED = -100
 
@@ -55,22 +57,23 @@ def compute_cell(store: Store, spec: Spec, evaluator: Any) -> Computed:
 
 
 def beside_plain_loop(label: str, recipe: Path, evaluator: Any, model: Any, target: str) -> Line:
-    """For a recipe of one cell in half precision, on this very model. Neither side's time includes loading it."""
+    """For a recipe of one cell, on this very model. Neither side's time includes loading it."""
     store = Store(recipe.parent.parent / "in-process-store")
     ours = compute_cell(store, store.prepare(recipe).document.spec, evaluator)
-    _plain_loop(model.to(DEVICE), ours.rows[:1])  # touches the weights once, as loading has for us
+    loop = partial(_plain_loop, model.to(DEVICE), ours.model.autocast)
+    loop(ours.rows[:1])  # touches the weights once, as loading has for us
     weights, began = torch.cuda.memory_allocated(), time.perf_counter()
-    expected = _plain_loop(model, ours.rows)
+    expected = loop(ours.rows)
     theirs = Timing(time.perf_counter() - began, torch.cuda.max_memory_allocated() - weights)
     np.testing.assert_allclose(ours.output["loss"].to_pylist(), expected, rtol=5e-3)
     label = f"Scoring: {label}, {len(ours.rows):,} rows, {sum(row.targets for row in ours.rows):,} targets"
     return Line(label, Timing(ours.seconds, ours.gpu_bytes), f"loop, batches of {BATCH}", theirs, target)
 
 
-def _plain_loop(model: Any, rows: Sequence[TokenRow]) -> list[float]:
+def _plain_loop(model: Any, autocast: torch.dtype | None, rows: Sequence[TokenRow]) -> list[float]:
     """In every row, the targets start at the same place and run to the end."""
     losses = []
-    with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
+    with torch.inference_mode(), torch.autocast(DEVICE, autocast, enabled=bool(autocast)):
         for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
             sequences = [torch.tensor(row.tokens, dtype=torch.long) for row in batch]
             ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=IGNORED).to(DEVICE)

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from artifactstore import Store
 from artifactstore.token_table import TokenRow
-from benchmarks.in_process import DEVICE, compute_cell
+from benchmarks.in_process import DEVICE, HAS_BFLOAT16, compute_cell
 from benchmarks.scoring_inputs import CONTEXT, DISTILGPT2, Workload, downloaded, workloads, write_recipe
 from evaluators import matched_nll
 from evaluators.engine.cpu_kernels import on_onednn, product
@@ -67,8 +67,7 @@ def multiply_rates(size: int = 2048) -> dict[str, float]:
 
 def main(work: Path, scale: int) -> None:
     store = Store(work / "engine-store")
-    has_bfloat16 = DEVICE == "cuda" or on_onednn(torch.device("cpu"), torch.bfloat16)
-    jobs = [measure(store, each, work / str(number)) for number, each in enumerate(workloads(scale, has_bfloat16))]
+    jobs = [measure(store, each, work / str(number)) for number, each in enumerate(workloads(scale, HAS_BFLOAT16))]
     (work / "jobs.json").write_text(json.dumps(jobs))
 
 

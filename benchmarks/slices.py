@@ -1,4 +1,4 @@
-"""Reading and tokenising a million rows, beside the `datasets` library with the same filter and tokenizer."""
+"""Reading and tokenising many rows, beside the `datasets` library with the same filter and tokenizer."""
 
 import json
 import os
@@ -8,14 +8,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from artifactstore import Store
 from artifactstore.slices.stored import read_rows
 from benchmarks.harness import ARTSTORE, Line, Timing, data_file, timed
+from benchmarks.scoring_inputs import DISTILGPT2, downloaded
 
-ROWS = 1_000_000
-MODEL = "distilbert/distilgpt2"
+FILTERED_ROWS, TOKENISED_ROWS = 1_000_000, 100_000
 
 RECIPE = """
 evaluator = "matched-nll"
@@ -44,27 +42,30 @@ print(pc.sum(pc.list_value_length(rows.data["input_ids"])))
 
 
 def run(work: Path, scale: int) -> Iterator[Line]:
-    rows = ROWS * scale
-    _write_rows(work / "rows.jsonl", rows)
     offline = {"HF_HUB_OFFLINE": "1", "ARTSTORE_DIR": str(work / "store")}
+    yield _filtering(work, FILTERED_ROWS * scale, offline)
+    yield _tokenising(work, TOKENISED_ROWS * scale, offline)
 
-    ours = timed(ARTSTORE, "slice", "rows.jsonl", "--where", "year>=2020", cwd=work, env=offline)
-    theirs = timed(sys.executable, "-c", PEER_FILTER, cwd=work, env=offline)
-    store = Store(work / "store")
-    ids = [row.id for row in read_rows(store.resolve(ours.stdout.strip()))]
+
+def _filtering(work: Path, rows: int, env: dict[str, str]) -> Line:
+    _write_rows(work / "rows.jsonl", rows)
+    ours = timed(ARTSTORE, "slice", "rows.jsonl", "--where", "year>=2020", cwd=work, env=env)
+    theirs = timed(sys.executable, "-c", PEER_FILTER, cwd=work, env=env)
+    ids = [row.id for row in read_rows(Store(work / "store").resolve(ours.stdout.strip()))]
     _require_equal(f"{len(ids)} {ids[-1]}", theirs)
-    yield Line(f"`slice --where`, {rows:,} JSONL rows", ours, "datasets", theirs)
+    return Line(f"`slice --where`, {rows:,} JSONL rows", ours, "datasets", theirs, "1x")
 
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-    store.add(model, name="model", select=lambda paths: [path for path in paths if "/" not in path])
+
+def _tokenising(work: Path, rows: int, env: dict[str, str]) -> Line:
+    _write_rows(work / "rows.jsonl", rows)
+    model = downloaded(DISTILGPT2)
+    Store(work / "store").add(model, name="model", select=lambda paths: [path for path in paths if "/" not in path])
     (work / "artstore.toml").write_text(RECIPE)
-    ours = timed(ARTSTORE, "prepare", cwd=work, env=offline)
-    attempts = [
-        timed(sys.executable, "-c", PEER_TOKENISE, model, n, cwd=work, env=offline) for n in (0, os.cpu_count())
-    ]
+    ours = timed(ARTSTORE, "prepare", cwd=work, env=env)
+    attempts = [timed(sys.executable, "-c", PEER_TOKENISE, model, n, cwd=work, env=env) for n in (0, os.cpu_count())]
     theirs = min(attempts, key=lambda timing: timing.seconds)
     _require_equal(json.loads((work / "spec.json").read_text())["cells"][0]["tokens"]["targets"], theirs)
-    yield Line(f"`prepare`, {rows:,} JSONL rows", ours, "datasets `map`", theirs, "under 1 GB")
+    return Line(f"`prepare`, {rows:,} JSONL rows", ours, "datasets `map`", theirs, "2x, under 1 GB")
 
 
 def _write_rows(file: Path, rows: int) -> None:
@@ -84,6 +85,7 @@ def _write_rows(file: Path, rows: int) -> None:
             run = common[start : start + draw.randrange(8, 40)]
             text = " ".join([word or draw.choice(rare)[:4] + draw.choice(rare)[-4:] for word in run])
             out.write(json.dumps({"id": f"doc-{number}", "text": text, "year": 2000 + number % 25}) + "\n")
+    os.sync()  # or the first to be timed would wait for this file to reach the disk
 
 
 def _require_equal(ours: object, theirs: Timing) -> None:
