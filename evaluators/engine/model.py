@@ -244,7 +244,8 @@ class Model:
 
         def narrow(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             found.append(arguments[0][0, send(positions, arguments[0].device)])
-            return (found[0][None, -last:], *arguments[1:])
+            # Cut first: with a batch stride left over from the longer tensor, torch copies the head's whole weight.
+            return (found[0][-last:][None], *arguments[1:])
 
         with self.head_module.register_forward_pre_hook(narrow):
             logits = self._forward(ids).logits[0]

@@ -126,6 +126,17 @@ def test_logits_so_large_that_bfloat16_rounds_them_by_nats_are_still_sampled_in_
     assert path.startswith("paged cache") and not check.gave_way
 
 
+def test_the_check_makes_no_copy_of_the_head(tmp_path):
+    """That of a large model is a gigabyte."""
+    folder = save_model(tmp_path, "llama", tokenizer_size=None, vocab_size=8192, hidden_size=256)
+    (loaded,) = load_models([model_files(folder)], "bfloat16", "cpu")
+
+    with loaded.untouched(), torch.profiler.profile(profile_memory=True) as profile:
+        loaded.own_outputs(torch.arange(40)[None], np.arange(40), last=16)
+
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < loaded.head.layer.weight.nbytes
+
+
 def test_a_fault_in_the_head_is_caught(llama, exact, monkeypatch):
     load_models([llama], "float32", "cpu")
     linear = model.linear
