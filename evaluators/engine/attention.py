@@ -56,7 +56,7 @@ class TreeAttention:
         self._with_carried = with_carried
         # A tall tile multiplies faster but wastes more on its own masked half, so it pays only after a long past.
         # torch's fused attention on a CPU gains least from it.
-        past = sizes.tall_tile * (1 if sizes.gpu or on_onednn(device, torch.float32) else 2)
+        past = sizes.tall_tile * (0.9 if sizes.gpu or on_onednn(device, torch.float32) else 2)
         self._tall = tree.positions[tree.carried :].mean() >= past
         self._height = sizes.tall_tile if self._tall else sizes.short_tile
         self._positions = send(tree.positions, device)
