@@ -203,9 +203,7 @@ class Guardian:
             return process.poll()
         finally:
             self._time.ended = time.monotonic()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            keeper.kill_descendants()
+            keeper.kill_tree(process.pid)
             self._relay(events)
             self._settle()
             for task in (checker, flusher):

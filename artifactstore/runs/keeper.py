@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -36,10 +37,32 @@ def signal_descendants(pid: int, number: signal.Signals) -> None:
                 process.send_signal(number)
 
 
+def kill_tree(keeper: int) -> None:
+    """For a guardian. The keeper dies last, so that it finishes the job if the guardian is killed halfway."""
+    _kill_all(lambda: [process for process in _descendants() if process.pid != keeper and _is_alive(process)])
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(keeper, signal.SIGKILL)
+    kill_descendants()
+
+
 def kill_descendants() -> None:
+    _kill_all(_descendants)
+
+
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE  # a frozen keeper reaps nothing
+    return False
+
+
+def _kill_all(listing: Callable[[], list[psutil.Process]]) -> None:
     """Repeats, because a process may fork while the tree is being listed."""
     give_up = time.monotonic() + 10  # a process stuck in a driver call dies only when that returns
-    while (tree := psutil.Process().children(recursive=True)) and time.monotonic() < give_up:
+    while (tree := listing()) and time.monotonic() < give_up:
         for process in tree:
             with suppress(psutil.Error):
                 process.kill()

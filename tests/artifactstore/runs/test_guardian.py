@@ -64,6 +64,27 @@ def test_the_tree_dies_at_once_when_a_process_above_it_is_killed(lab, victim):
     wait_for(lambda: not set(tree) & set(lab.processes()), seconds=2)
 
 
+@pytest.mark.parametrize("kills", [1, 2])
+def test_the_tree_dies_when_its_guardian_is_killed_halfway_through_ending_it(lab, monkeypatch, kills):
+    monkeypatch.setenv("KILLS", str(kills))
+    lab.inject("killed_halfway", "sitecustomize")
+    command, _ = start_stubborn(lab, budget="1h")
+
+    command.kill()
+
+    wait_for(lambda: not lab.processes(), seconds=2)
+    assert [log.outcome for log in lab.store.logs("spec.json")] == ["running"]  # it did not live to record an end
+
+
+def test_a_frozen_keeper_does_not_hold_up_its_guardian(lab):
+    command, _ = start_stubborn(lab, budget="1h")
+    lab.processes("keeper.py")[0].suspend()
+
+    command.kill()
+
+    wait_for(lambda: not lab.processes(), seconds=5)
+
+
 @pytest.mark.parametrize("victim", ["command", "guardian"])
 def test_the_tree_dies_when_a_process_above_it_is_frozen(lab, victim):
     command, _ = start_stubborn(lab, budget="3m")
