@@ -25,6 +25,11 @@ def pytest_xdist_auto_num_workers():
     return cores() + 1
 
 
+def pytest_collection_finish():
+    """As the evaluator's process does once it has its imports."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

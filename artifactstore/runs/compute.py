@@ -158,6 +158,7 @@ def _work(args: LaunchArgs, events: int) -> int:
         ledger, Environment(ledger.environment.device, versions(ledger.approved.spec.evaluator.libraries))
     )
     evaluation = Evaluation(args, ledger, events)
+    gc.freeze()  # what is imported by now stays, so the collection that frees a model need not search it
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(evaluation, "stopping", True))
     print(f"Attempt {args.attempt} on {args.device}")
     try:
